@@ -1,0 +1,1 @@
+"""Reinforcement-learning post-training that trains on exactly what it sampled."""

@@ -1,0 +1,27 @@
+"""A TOML file and overrides, as typed settings."""
+
+from milepost.config.sections import (
+    MAX_KEPT_TOKENS,
+    AlgorithmConfig,
+    Config,
+    DataConfig,
+    EvalConfig,
+    ModelConfig,
+    RolloutConfig,
+    RunConfig,
+    TaskConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "MAX_KEPT_TOKENS",
+    "AlgorithmConfig",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "ModelConfig",
+    "RolloutConfig",
+    "RunConfig",
+    "TaskConfig",
+    "TrainConfig",
+]

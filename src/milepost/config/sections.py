@@ -1,0 +1,132 @@
+"""Every setting, by section. A component receives its own section and no other."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_KEPT_TOKENS = 1024
+"""Top-p and top-k keep at most this many ids per token, because the trace stores them all."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class RunConfig(Section):
+    dir: Path = Path("runs/default")
+    """Where the run's metrics, samples and final model go."""
+    steps: int = Field(default=100, ge=1)
+    """How many times to roll out, train and update the weights."""
+    seed: int = Field(default=0, ge=0)
+    """Decides the order of the data and every sample."""
+    saved_episodes: int = Field(default=256, ge=0)
+    """Episodes written under `samples/` at each step."""
+
+
+class ModelConfig(Section):
+    path: str
+    """A Hugging Face folder or hub name."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes the GPU when there is one."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """What the model computes in. `auto` is bf16 where the hardware has it. Master weights are fp32."""
+    exact_logprobs: bool = True
+    """Make sampled and trained log-probabilities bit-equal, and samples independent of their batch."""
+
+
+class DataConfig(Section):
+    path: Path
+    """A JSONL, JSON, Parquet, CSV or TSV file, or an Arrow folder."""
+    prompt_key: str | None = None
+    """The prompt's column; dots reach into nested values. Found by name unless given."""
+    label_key: str | None = None
+    """The label's column; dots reach into nested values. Found by name unless given."""
+    chat_template: bool = True
+    """Render prompts through the model's chat template, if it has one."""
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{ enable_thinking = false }`."""
+
+
+class TaskConfig(Section):
+    reward: str
+    """`math`, `file.py:function` or `package.module:function`."""
+    reward_timeout_s: float = Field(default=30.0, gt=0)
+    """A reward that takes longer is ended."""
+    reward_workers: int | None = Field(default=None, ge=1)
+    """Processes that compute rewards. Sized from the core count unless given."""
+
+
+class RolloutConfig(Section):
+    prompts_per_step: int = Field(default=32, ge=1)
+    """Groups in a step."""
+    samples_per_prompt: int = Field(default=8, ge=2)
+    """Episodes in a group. They are compared with each other, so there are at least two."""
+    max_new_tokens: int = Field(default=1024, ge=1)
+    """The longest reply."""
+    max_context_tokens: int | None = Field(default=None, ge=2)
+    """The longest prompt plus reply. The model's own limit unless given."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Divides the logits, in the engine and the trainer alike."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that together reach this probability."""
+    top_k: int | None = Field(default=None, ge=1, le=MAX_KEPT_TOKENS)
+    """Draw from this many likeliest tokens."""
+    stop_tokens: tuple[int, ...] = ()
+    """Ids that end a reply, besides the model's own."""
+    stop_strings: tuple[str, ...] = ()
+    """Text that ends a reply and stays in it."""
+    max_running_requests: int = Field(default=512, ge=1)
+    """Replies that the engine generates at once."""
+    kv_cache_tokens: int | None = Field(default=None, ge=1)
+    """The size of the engine's key-value cache. Sized from free memory unless given."""
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    scale_advantages: bool = True
+    """Divide advantages by their group's standard deviation."""
+    clip_low: float = Field(default=0.2, ge=0, lt=1)
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: float = Field(default=0.28, ge=0)
+    """The probability ratio is clipped above at 1 plus this."""
+    kl_coef: float = Field(default=0.0, ge=0)
+    """Weight of the KL divergence from the starting model, which is loaded only when this is above 0."""
+
+
+class TrainConfig(Section):
+    lr: float = Field(default=1e-6, gt=0)
+    """AdamW's learning rate after warm-up."""
+    warmup_steps: int = Field(default=10, ge=0)
+    """Steps over which the learning rate rises linearly."""
+    betas: tuple[float, float] = (0.9, 0.99)
+    """AdamW's decay rates for its two moments."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """A longer gradient is scaled down to this norm."""
+    updates_per_step: int = Field(default=1, ge=1)
+    """Optimizer updates in a step, each on its share of the groups. Clipping acts from the second."""
+    tokens_per_microbatch: int | None = Field(default=None, ge=1)
+    """Tokens in one forward and backward pass. Sized from free memory unless given."""
+    recompute_activations: bool | None = None
+    """Recompute each layer in the backward pass. Unless given, only for micro-batches that need it."""
+
+
+class EvalConfig(Section):
+    data: Path
+    """Held-out examples, read like `data.path` and scored before and after training."""
+    temperature: float = Field(default=0.0, ge=0)
+    """0 takes the likeliest token."""
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    model: ModelConfig
+    data: DataConfig
+    task: TaskConfig
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig | None = None
