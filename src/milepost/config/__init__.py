@@ -1,5 +1,6 @@
 """A TOML file and overrides, as typed settings."""
 
+from milepost.config.load import load_config
 from milepost.config.sections import (
     MAX_KEPT_TOKENS,
     AlgorithmConfig,
@@ -24,4 +25,5 @@ __all__ = [
     "RunConfig",
     "TaskConfig",
     "TrainConfig",
+    "load_config",
 ]

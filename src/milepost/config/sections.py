@@ -1,20 +1,51 @@
 """Every setting, by section. A component receives its own section and no other."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+import tomli_w
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    Strict,
+    field_validator,
+    model_validator,
+)
 
 MAX_KEPT_TOKENS = 1024
 """Top-p and top-k keep at most this many ids per token, because the trace stores them all."""
 
 
+def _check_name(name: object) -> object:
+    if name == "":
+        raise ValueError("must not be empty")
+    if isinstance(name, str) and any(character < " " for character in name):
+        raise ValueError(
+            "must not hold a control character. A backslash in double quotes starts an escape: "
+            "use single quotes or forward slashes"
+        )
+    return name
+
+
+# Types are strict, so that `true` is never read as 1. TOML has no paths or tuples: those are converted.
+Converted = Strict(False)
+Name = Annotated[str, BeforeValidator(_check_name)]
+Location = Annotated[Path, Converted, BeforeValidator(_check_name), PlainSerializer(str)]
+DecayRate = Annotated[float, Field(ge=0, lt=1)]
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    # A validator's message continues a sentence that starts with the setting and its value.
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class RunConfig(Section):
-    dir: Path = Path("runs/default")
+    dir: Location = Path("runs/default")
     """Where the run's metrics, samples and final model go."""
     steps: int = Field(default=100, ge=1)
     """How many times to roll out, train and update the weights."""
@@ -25,7 +56,7 @@ class RunConfig(Section):
 
 
 class ModelConfig(Section):
-    path: str
+    path: Name
     """A Hugging Face folder or hub name."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU when there is one."""
@@ -36,7 +67,7 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    path: Path
+    path: Location
     """A JSONL, JSON, Parquet, CSV or TSV file, or an Arrow folder."""
     prompt_key: str | None = None
     """The prompt's column; dots reach into nested values. Found by name unless given."""
@@ -47,9 +78,18 @@ class DataConfig(Section):
     chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{ enable_thinking = false }`."""
 
+    @field_validator("chat_template_args")
+    @classmethod
+    def _can_be_saved(cls, args: dict[str, Any]) -> dict[str, Any]:
+        try:
+            tomli_w.dumps(args)
+        except TypeError:
+            raise ValueError("must hold only what TOML can: text, numbers, booleans, lists, tables") from None
+        return args
+
 
 class TaskConfig(Section):
-    reward: str
+    reward: Name
     """`math`, `file.py:function` or `package.module:function`."""
     reward_timeout_s: float = Field(default=30.0, gt=0)
     """A reward that takes longer is ended."""
@@ -60,26 +100,63 @@ class TaskConfig(Section):
 class RolloutConfig(Section):
     prompts_per_step: int = Field(default=32, ge=1)
     """Groups in a step."""
-    samples_per_prompt: int = Field(default=8, ge=2)
+    samples_per_prompt: int = 8
     """Episodes in a group. They are compared with each other, so there are at least two."""
     max_new_tokens: int = Field(default=1024, ge=1)
     """The longest reply."""
     max_context_tokens: int | None = Field(default=None, ge=2)
     """The longest prompt plus reply. The model's own limit unless given."""
-    temperature: float = Field(default=1.0, gt=0)
+    temperature: float = 1.0
     """Divides the logits, in the engine and the trainer alike."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Draw from the likeliest tokens that together reach this probability."""
-    top_k: int | None = Field(default=None, ge=1, le=MAX_KEPT_TOKENS)
+    top_k: int | None = Field(default=None, le=MAX_KEPT_TOKENS)
     """Draw from this many likeliest tokens."""
-    stop_tokens: tuple[int, ...] = ()
+    stop_tokens: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Converted] = ()
     """Ids that end a reply, besides the model's own."""
-    stop_strings: tuple[str, ...] = ()
+    stop_strings: Annotated[tuple[str, ...], Converted] = ()
     """Text that ends a reply and stays in it."""
     max_running_requests: int = Field(default=512, ge=1)
     """Replies that the engine generates at once."""
     kv_cache_tokens: int | None = Field(default=None, ge=1)
     """The size of the engine's key-value cache. Sized from free memory unless given."""
+
+    @field_validator("samples_per_prompt")
+    @classmethod
+    def _has_samples_to_compare(cls, samples: int) -> int:
+        if samples < 2:
+            raise ValueError(
+                "must be at least 2. The model learns from how a prompt's samples compare, "
+                "and one sample has nothing to be compared with"
+            )
+        return samples
+
+    @field_validator("temperature")
+    @classmethod
+    def _temperature_lets_samples_differ(cls, temperature: float) -> float:
+        if temperature <= 0:
+            raise ValueError(
+                "must be above 0. At 0 all samples of a prompt are equal, so there is nothing to learn. "
+                "For greedy evaluation, use eval.temperature"
+            )
+        return temperature
+
+    @field_validator("top_k")
+    @classmethod
+    def _top_k_lets_samples_differ(cls, top_k: int | None) -> int | None:
+        if top_k is not None and top_k < 2:
+            raise ValueError(
+                "must be at least 2. At 1 all samples of a prompt are equal, so there is nothing to learn. "
+                "To draw from every token, leave it out"
+            )
+        return top_k
+
+    @field_validator("stop_strings")
+    @classmethod
+    def _stop_strings_are_not_empty(cls, strings: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in strings:
+            raise ValueError("must not hold an empty string, which would end every reply at once")
+        return strings
 
 
 class AlgorithmConfig(Section):
@@ -100,7 +177,7 @@ class TrainConfig(Section):
     """AdamW's learning rate after warm-up."""
     warmup_steps: int = Field(default=10, ge=0)
     """Steps over which the learning rate rises linearly."""
-    betas: tuple[float, float] = (0.9, 0.99)
+    betas: Annotated[tuple[DecayRate, DecayRate], Converted] = (0.9, 0.99)
     """AdamW's decay rates for its two moments."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay, on matrices only."""
@@ -115,7 +192,7 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
-    data: Path
+    data: Location
     """Held-out examples, read like `data.path` and scored before and after training."""
     temperature: float = Field(default=0.0, ge=0)
     """0 takes the likeliest token."""
@@ -130,3 +207,13 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig | None = None
+
+    @model_validator(mode="after")
+    def _every_update_has_a_group(self) -> Self:
+        updates, groups = self.train.updates_per_step, self.rollout.prompts_per_step
+        if updates > groups:
+            raise ValueError(
+                f"train.updates_per_step is {updates}, but must be at most rollout.prompts_per_step, "
+                f"which is {groups}. Each update needs a group of its own"
+            )
+        return self
