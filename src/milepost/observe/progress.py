@@ -1,0 +1,98 @@
+"""A run's progress: lines that stay, and on a terminal a live status line below them."""
+
+import sys
+from collections import deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from statistics import fmean
+from typing import Self
+
+import rich.progress
+from rich.console import Console
+from rich.table import Column
+
+from milepost.observe.evaluation import Evaluation, describe_evaluation
+from milepost.observe.text import print_text, printable
+from milepost.trace import Episode
+
+# Metric, label and format. A line fits 80 columns.
+_STEP_COLUMNS = (
+    ("reward/mean", "reward", "{:.3f}"),
+    ("loss", "loss", "{:.3g}"),
+    ("grad_norm", "grad", "{:.3g}"),
+    ("logprob_gap/max", "gap", "{:.2g}"),
+    ("reply/tokens_mean", "tokens", "{:.0f}"),
+    ("time/step", "time", "{:.1f}s"),
+)
+
+
+class Progress:
+    """Prints to standard output, and warnings to standard error. Use it in a `with` block."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._recent_step_seconds: deque[float] = deque(maxlen=20)
+        self._first_evaluation: Evaluation | None = None
+        self._status = _status_line()
+        self._task = self._status.add_task("", total=steps, time_left="")
+
+    def __enter__(self) -> Self:
+        self._status.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._status.disable:
+            self._status.stop()
+
+    def note(self, text: str) -> None:
+        print_text(text, sys.stdout)
+
+    def warn(self, text: str) -> None:
+        print_text(f"warning: {text}", sys.stderr)
+
+    def phase(self, text: str) -> None:
+        """Say what the run is doing now. Cheap: a terminal shows it at its next redraw."""
+        self._status.update(self._task, description=printable(" ".join(text.split())))
+
+    def step(self, metrics: Mapping[str, float | int | None]) -> None:
+        step = int(metrics.get("step") or self._status.tasks[0].completed + 1)
+        if (seconds := metrics.get("time/step")) is not None:
+            self._recent_step_seconds.append(seconds)
+        self._status.update(self._task, completed=step, time_left=self._time_left(step))
+
+        cells = [f"step {step}/{self._steps}"]
+        for name, label, form in _STEP_COLUMNS:
+            value = metrics.get(name)
+            cells.append(f"{label} {'-' if value is None else form.format(value)}")
+        self.note("  ".join(cells))
+
+    def evaluation(self, step: int, reward: float | None, episodes: Sequence[Episode]) -> None:
+        evaluation = Evaluation(step, reward, episodes)
+        self.note(describe_evaluation(evaluation, self._first_evaluation))
+        self._first_evaluation = self._first_evaluation or evaluation
+
+    def _time_left(self, step: int) -> str:
+        if not self._recent_step_seconds or step >= self._steps:
+            return ""
+        return f"{timedelta(seconds=round(fmean(self._recent_step_seconds) * (self._steps - step)))} left"
+
+
+def _status_line() -> rich.progress.Progress:
+    """While it runs, rich moves whatever is printed to the terminal above it."""
+    console = Console(soft_wrap=True)
+    return rich.progress.Progress(
+        rich.progress.SpinnerColumn("line"),
+        rich.progress.BarColumn(bar_width=20),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TextColumn("{task.fields[time_left]}"),
+        rich.progress.TextColumn(
+            "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+        ),
+        console=console,
+        expand=True,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stderr=sys.stderr.isatty(),
+        disable=not sys.stdout.isatty() or console.is_dumb_terminal,
+    )
