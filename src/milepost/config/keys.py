@@ -45,9 +45,11 @@ _OTHER_NAMES = {
 
 
 def nearest_key(section: str | None, name: str) -> str | None:
-    """The key that was probably meant. Of keys with one name, the one in `section` wins, or else the first."""
-    own_section_last = sorted(reversed(KEYS), key=lambda key: key.startswith(f"{section}."))
-    keys_by_name = _OTHER_NAMES | {key.partition(".")[2]: key for key in own_section_last}
+    """The key that was probably meant. Of keys with one name, that in `section` wins, or else the first."""
+    keys_by_name: dict[str, str] = {}
+    for key in sorted(KEYS, key=lambda key: not key.startswith(f"{section}.")):
+        keys_by_name.setdefault(key.partition(".")[2], key)
+    keys_by_name = _OTHER_NAMES | keys_by_name
     matches = get_close_matches(name.lower(), keys_by_name, n=1, cutoff=0.7)
     return keys_by_name[matches[0]] if matches else None
 
