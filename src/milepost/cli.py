@@ -1,0 +1,108 @@
+"""The `milepost` command. Each command imports its heavy parts itself, so that help and errors are quick."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import milepost
+from milepost.config import load_config
+from milepost.errors import InputError, RunError
+from milepost.observe.text import json_line, print_text
+
+app = typer.Typer(
+    help="Post-train language models with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    app(prog_name="milepost")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"milepost {version('milepost')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+@app.command()
+def train(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Settings over the file's, such as train.lr=1e-5."),
+    ] = None,
+) -> None:
+    """Train a model as a config file describes."""
+    with _reporting_failures():
+        # Before `milepost.train` is looked up, which imports PyTorch.
+        settings = load_config(config, overrides or ())
+        milepost.train(settings)
+
+
+@app.command()
+def data(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file or Arrow folder.")],
+    prompt_key: Annotated[str | None, typer.Option(metavar="K", help="The prompt's column.")] = None,
+    label_key: Annotated[str | None, typer.Option(metavar="K", help="The label's column.")] = None,
+) -> None:
+    """Print a data file's examples as understood, one JSON line each."""
+    with _reporting_failures():
+        from milepost.data import describe_skipped, read_examples
+
+        dataset = read_examples(file, prompt_key=prompt_key, label_key=label_key)
+        fields = ("id", "messages", "label", "tools", "metadata")
+        _write_until_closed(
+            json_line({name: getattr(example, name) for name in fields}) for example in dataset.examples
+        )
+        if dataset.skipped:
+            print_text(describe_skipped(dataset.path, dataset.skipped), sys.stderr)
+
+
+def _write_until_closed(lines: Iterable[bytes]) -> None:
+    """A reader that has seen enough, such as `head`, is no failure."""
+    try:
+        sys.stdout.buffer.writelines(lines)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _reporting_failures() -> Iterator[None]:
+    """Failures end here, because typer would pass off an EOFError or a broken pipe as the user's wish."""
+    try:
+        yield
+    except InputError as error:
+        message, status = f"error: {error}", 2
+    except RunError as error:
+        message, status = f"error: {error}", 1
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 1
+    except Exception:
+        message, status = traceback.format_exc().rstrip(), 1
+    else:
+        return
+    print_text(message, sys.stderr)
+    raise typer.Exit(status)
