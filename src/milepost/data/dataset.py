@@ -1,0 +1,93 @@
+"""A user's file to Examples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from milepost.data.columns import PROMPT_NAMES, Columns
+from milepost.data.formats import read_rows
+from milepost.data.prompts import asks_nothing, read_messages, split_reply
+from milepost.data.row import Row, fold, is_empty
+from milepost.data.skipped import Skipped, describe_skipped
+from milepost.data.tools import read_tools
+from milepost.errors import InputError
+from milepost.trace import Example, Message
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    examples: list[Example]
+    skipped: list[Skipped]
+    label_key: str | None
+    """Where the labels came from. None when the file has none."""
+    columns: list[str]
+
+
+def read_examples(path: Path, *, prompt_key: str | None = None, label_key: str | None = None) -> Dataset:
+    """Read a file of any supported format. The result holds at least one example."""
+    try:
+        rows = read_rows(path, header_names=_header_names(prompt_key))
+        dataset = _interpret(path, rows, prompt_key, label_key)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not dataset.examples:
+        raise InputError(
+            f"{describe_skipped(path, dataset.skipped)} That leaves none. "
+            "Fill in or remove the empty column, or set prompt_key or label_key to another."
+        )
+    return dataset
+
+
+def _header_names(prompt_key: str | None) -> set[str]:
+    if prompt_key is None:
+        return {name for rank in PROMPT_NAMES for name in rank}
+    return {fold(prompt_key), fold(prompt_key).partition(".")[0]}
+
+
+def _interpret(path: Path, rows: list[Row], prompt_key: str | None, label_key: str | None) -> Dataset:
+    columns = Columns(rows)
+    prompt_key = columns.prompt_key(prompt_key, label_key=label_key)
+    label_key = columns.label_key(label_key, prompt_key=prompt_key)
+    tools_key = columns.find("tools") if label_key != "tools" else None
+
+    conversations = [split_reply(_read_cell(row, prompt_key, read_messages)) for row in rows]
+    if label_key is None and all(reply for prompt, reply in conversations if prompt):
+        label_key, labels = prompt_key, [_reply_as_label(reply) for _, reply in conversations]
+    else:
+        labels = [row.get(label_key) if label_key else None for row in rows]
+
+    kept, skipped = [], []
+    for position, (row, (prompt, _), label) in enumerate(zip(rows, conversations, labels, strict=True)):
+        if asks_nothing(prompt):
+            skipped.append(Skipped(row.where, "empty prompt"))
+        elif label_key and is_empty(label):
+            skipped.append(Skipped(row.where, "empty label"))
+        else:
+            kept.append(position)
+
+    examples = []
+    for position, example_id in zip(kept, columns.ids(kept), strict=True):
+        row, (prompt, reply) = rows[position], conversations[position]
+        tools = _read_cell(row, tools_key, read_tools) if tools_key else None
+        metadata = {
+            key: cell for key, cell in row.cells.items() if key not in (prompt_key, label_key, tools_key)
+        }
+        if reply:
+            metadata["reference_reply"] = reply
+        examples.append(Example(example_id, prompt, labels[position], tools, metadata, row.where))
+    return Dataset(path, examples, skipped, label_key, columns.names)
+
+
+def _read_cell(row: Row, key: str, read: Callable[[Any], T]) -> T:
+    try:
+        return read(row.get(key))
+    except InputError as error:
+        raise InputError(f"{row.where}, {key!r}: {error}") from None
+
+
+def _reply_as_label(reply: list[Message]) -> Any:
+    return (reply[-1].get("tool_calls") or reply[-1]["content"]) if reply else None

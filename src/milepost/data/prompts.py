@@ -1,0 +1,86 @@
+"""A prompt cell to chat messages."""
+
+import re
+from typing import Any
+
+from milepost.data.row import is_empty, is_turn, unpack
+from milepost.errors import InputError
+from milepost.trace import Message
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+SHAREGPT_KEYS = {"from": "role", "value": "content"}
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+GOES_ON_AFTER_LIST = re.compile(r"\}\s*\](?!\s*$)")
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def read_messages(value: Any) -> list[Message]:
+    """The conversation in a cell. Text is one user message."""
+    if is_empty(value):
+        return []
+    if isinstance(value, str):
+        value = _stored_messages(value) or [{"role": "user", "content": value}]
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        raise InputError(
+            "a prompt is text or a list of {role, content} messages, one prompt to a row. "
+            "Fix the value, or set prompt_key to another column."
+        )
+    return [_message(turn) for turn in value]
+
+
+def split_reply(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The prompt, and the assistant turns that end the conversation and would give the answer away."""
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end], messages[end:]
+
+
+def asks_nothing(messages: list[Message]) -> bool:
+    """Whether there is no text, or none in the user's turns: a system message makes up for no question."""
+    questions = [message for message in messages if message["role"] == "user"]
+    return all(is_empty(message["content"]) for message in questions or messages)
+
+
+def _stored_messages(text: str) -> list[Any] | None:
+    """The messages that a text spells out, or None when the text is itself the prompt."""
+    turns = unpack(text)
+    if isinstance(turns, list) and any(map(_is_message, turns)):
+        return turns
+    if isinstance(turns, str) and OPENS_MESSAGES.match(text) and not GOES_ON_AFTER_LIST.search(text):
+        raise InputError("the text opens a list of messages but is not valid JSON. Write it with json.dumps.")
+    return None
+
+
+def _is_message(turn: Any) -> bool:
+    return is_turn(turn) and _role(turn.get("role", turn.get("from"))) in ROLES
+
+
+def _role(name: Any) -> str:
+    role = str(name).strip().lower()
+    return SHAREGPT_ROLES.get(role, role)
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    # Templates ask whether a key such as tool_calls is there, not whether it is null.
+    message = {key: value for key, value in turn.items() if value is not None}
+    if "role" not in message:
+        message = {SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
+    role = _role(message.get("role"))
+    if role not in ROLES:
+        raise InputError(f"a message has the role {message.get('role')!r:.40}. Use {', '.join(ROLES)}.")
+    return message | {"role": role, "content": _text(message.get("content", ""))}
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    else:
+        parts = [content]
+    if not all(isinstance(part, str) for part in parts):
+        raise InputError("a message holds something other than text, such as an image. Give it text only.")
+    text = "".join(map(str, parts))
+    if half := HALF_CHARACTER.search(text):
+        raise InputError(f"the text holds {half[0]!a}, half of a character, which has no token. Remove it.")
+    return text
