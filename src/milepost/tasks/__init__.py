@@ -1,0 +1,6 @@
+"""What the policy is asked to do, and how its episodes are scored."""
+
+from milepost.tasks.loading import needs_labels
+from milepost.tasks.pool import RewardPool
+
+__all__ = ["RewardPool", "needs_labels"]

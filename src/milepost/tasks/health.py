@@ -1,0 +1,39 @@
+"""Tells a reward that fails now and then from one that has stopped giving anything to learn from."""
+
+from collections.abc import Sequence
+
+from milepost.errors import RunError
+from milepost.trace import Score
+
+_FAILED_BATCHES_LIMIT = 3
+_UNSCORED_BATCHES_LIMIT = 10
+
+
+class RewardHealth:
+    def __init__(self) -> None:
+        self._has_scored = False
+        self._failed_batches = 0
+        self._unscored_batches = 0
+
+    def check(self, scores: Sequence[Score]) -> None:
+        if not scores:
+            return
+        if any(score.reward is not None for score in scores):
+            self._has_scored = True
+            self._failed_batches = self._unscored_batches = 0
+            return
+        failures = [score.failure for score in scores if score.failure]
+        self._unscored_batches += 1
+        self._failed_batches = self._failed_batches + 1 if failures else 0
+        if len(failures) == len(scores) and not self._has_scored:
+            raise RunError(f"The reward failed on all {len(scores)} episodes. The first:\n{failures[0]}")
+        if self._failed_batches >= _FAILED_BATCHES_LIMIT:
+            raise RunError(
+                f"The reward has failed and scored nothing for {self._failed_batches} batches in a row. "
+                f"The latest failure:\n{failures[-1]}"
+            )
+        if self._unscored_batches >= _UNSCORED_BATCHES_LIMIT:
+            raise RunError(
+                f"The reward has scored nothing for {self._unscored_batches} batches in a row. "
+                "It returns None, which leaves an episode unscored: is a `return` missing?"
+            )

@@ -1,0 +1,69 @@
+"""Scores episodes in worker processes, which can be ended whatever a reward is doing."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Self
+
+from milepost.tasks.health import RewardHealth
+from milepost.tasks.supervisor import Call, Supervisor
+from milepost.trace import Episode, Score
+
+if TYPE_CHECKING:  # Workers start sooner without pydantic.
+    from milepost.config.sections import TaskConfig
+
+
+class RewardPool:
+    """A context manager. Entering waits until every worker has loaded the reward, or raises InputError."""
+
+    def __init__(self, config: TaskConfig) -> None:
+        self._config = config
+        self._queue: SimpleQueue[Call] = SimpleQueue()
+        self._closing = threading.Event()
+        self._supervisors: list[Supervisor] = []
+        self._health = RewardHealth()
+
+    def __enter__(self) -> Self:
+        config = self._config
+        try:
+            for _ in range(config.reward_workers or _default_workers()):
+                supervisor = Supervisor(config.reward, config.reward_timeout_s, self._queue, self._closing)
+                supervisor.start()
+                self._supervisors.append(supervisor)
+            for supervisor in self._supervisors:
+                supervisor.loaded.result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        while self._supervisors:
+            self._supervisors.pop().join()
+        while not self._queue.empty():
+            self._queue.get().score.cancel()
+
+    async def score(self, episode: Episode) -> Score:
+        """Never raises for what the reward does: a failure is a Score without a number."""
+        if not self._supervisors:
+            raise RuntimeError("a RewardPool scores only inside its `with` block")
+        score: Future[Score] = Future()
+        self._queue.put(Call(pickle.dumps(episode), score))
+        return await asyncio.wrap_future(score)
+
+    def check_rewards_work(self, scores: Sequence[Score]) -> None:
+        """Call once per batch. Raises RunError when the reward gives nothing to learn from."""
+        self._health.check(scores)
+
+
+def _default_workers() -> int:
+    """Half of the cores, the rest being the model's. At least two, so that one slow call stalls no other."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // 2, 2), 8)

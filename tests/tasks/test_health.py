@@ -1,0 +1,34 @@
+import pytest
+
+from milepost.config.sections import TaskConfig
+from milepost.errors import RunError
+from milepost.tasks import RewardPool
+from milepost.trace import Score
+
+ZERO, DECLINED, FAILED = Score(0.0), Score(None), Score(None, failure="KeyError: 'answer'")
+
+
+@pytest.fixture
+def check():
+    return RewardPool(TaskConfig(reward="math")).check_rewards_work
+
+
+def test_a_reward_that_always_fails_stops_the_run_at_once(check):
+    with pytest.raises(RunError, match="KeyError: 'answer'"):
+        check([FAILED, FAILED])
+
+
+def test_a_reward_that_has_worked_stops_the_run_only_at_the_third_failed_batch_in_a_row(check):
+    for _ in range(10):
+        check([ZERO, FAILED])
+        check([FAILED, FAILED])
+        check([FAILED, DECLINED])
+    with pytest.raises(RunError, match="KeyError: 'answer'"):
+        check([FAILED, FAILED])
+
+
+def test_a_reward_that_only_returns_none_stops_the_run(check):
+    for _ in range(9):
+        check([DECLINED, DECLINED])
+    with pytest.raises(RunError, match="returns None"):
+        check([DECLINED, DECLINED])
