@@ -13,6 +13,7 @@ from milepost.trace import Episode
 # Only a number that ends its line: "#### 2. Add them" is a Markdown heading.
 _MARKED_NUMBER = re.compile(r"####[ \t]*\$?(-?\$?\d[\d,]*(?:[./]\d+)?)\.?[ \t\r]*$", re.MULTILINE)
 _PLAIN_NUMBER = re.compile(r"-?(?:\d+|\d{1,3}(?:,\d{3})+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+_DELIMITER = re.compile(r"\\?\$|^\\[\[(]|\\[\])]$")
 _LATEX_TEXT = re.compile(r"\\(?:text|mbox|mathrm)\w*\s*\{[^}]*\}")
 _SENTENCE = re.compile(r"(?<![\\\w])[A-Za-z]{2,} [A-Za-z]{2,} [A-Za-z]{2,}")
 
@@ -71,7 +72,7 @@ def _final_answer(reply: str) -> list[object]:
 
 
 def _boxed(answer: str) -> str:
-    answer = re.sub(r"\\?\$", "", answer).strip()
+    answer = _DELIMITER.sub("", answer).strip()
     if _PLAIN_NUMBER.fullmatch(answer):
         answer = format(Decimal(answer.replace(",", "")), "f").removesuffix(".0")
     return rf"\boxed{{{answer}}}"
