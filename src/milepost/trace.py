@@ -97,6 +97,16 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What drawing an episode cost the engine."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that were not computed again."""
+    preemptions: int = 0
+
+
+@dataclass(frozen=True)
 class Episode:
     """One attempt at an example. This is what a reward function receives."""
 
@@ -107,6 +117,7 @@ class Episode:
     """The reply, without the token that ended it."""
     finish: Finish
     score: Score = Score(None)
+    usage: Usage = Usage()
 
     @property
     def messages(self) -> list[Message]:

@@ -1,0 +1,181 @@
+"""Builds a run's parts from its config. Whatever can be refused is refused before any weights load."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from milepost import hardware
+from milepost.config import Config, DataConfig, RolloutConfig, TaskConfig
+from milepost.data import Dataset, describe_skipped, read_examples, shuffled_epochs
+from milepost.engines import Engine, Sampling
+from milepost.engines.native import NativeEngine
+from milepost.errors import InputError
+from milepost.kernels import select_kernels
+from milepost.models import Decoder, Pretrained
+from milepost.observe import Progress, RunFolder
+from milepost.observe.recorder import Recorder
+from milepost.schedule import Learner, Rollout
+from milepost.sessions import Prompt, decode_reply, encode_prompts
+from milepost.tasks import RewardPool, needs_labels
+from milepost.trainers import DeviceTrainer, Trainer
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    prompts: list[tuple[int, Prompt]]
+    rollout: Rollout
+
+
+@dataclass(frozen=True)
+class Run:
+    prompts: Iterator[tuple[int, Prompt]]
+    """(epoch, prompt), without end."""
+    engine: Engine
+    rollout: Rollout
+    trainer: Trainer
+    learner: Learner
+    held_out: HeldOut | None
+    recorder: Recorder
+    export: Callable[[Path], None]
+
+
+@contextmanager
+def assemble(config: Config) -> Iterator[Run]:
+    with ExitStack() as stack:
+        progress = stack.enter_context(Progress(config.run.steps))
+        progress.phase("checking the data, reward and model")
+        folder = stack.enter_context(RunFolder(config.run))
+        device = hardware.choose_device(config.model)
+        paths = [config.data.path, *([config.eval.data] if config.eval else [])]
+        datasets = [_read(path, config.data, config.task) for path in paths]
+        rewards = stack.enter_context(RewardPool(config.task))
+        pretrained = Pretrained(config.model.path)
+        sampling, limit = _sampling(config.rollout, pretrained), _context_limit(config.rollout, pretrained)
+        prompts, *held_out_prompts = [
+            _encode(data, pretrained, config.data, limit, progress) for data in datasets
+        ]
+        context = _context_needed(config.rollout, [prompts, *held_out_prompts], limit)
+
+        progress.phase("loading the model")
+        decode = partial(decode_reply, pretrained.tokenizer)
+        trainer = _load_trainer(config, pretrained, context, device)
+        requests = max(
+            [config.rollout.prompts_per_step * config.rollout.samples_per_prompt, *map(len, held_out_prompts)]
+        )
+        running = {"max_running_requests": min(config.rollout.max_running_requests, requests)}
+        engine = NativeEngine(trainer.model.copy(), config.rollout.model_copy(update=running), decode)
+        rollout = Rollout(
+            engine, rewards, decode, sampling, config.rollout.samples_per_prompt, context, config.run.seed
+        )
+
+        held_out = None
+        if config.eval:
+            once = dataclasses.replace(sampling, temperature=config.eval.temperature)
+            held_out = HeldOut(
+                name=config.eval.data.stem,
+                prompts=[(0, prompt) for prompt in held_out_prompts[0]],
+                rollout=dataclasses.replace(rollout, sampling=once, samples_per_prompt=1),
+            )
+        folder.start(config)
+        progress.note(
+            f"Training {config.model.path} on {len(prompts)} prompts.\n"
+            f"{hardware.describe(device, trainer.model.dtype)}, {engine.cache_tokens} tokens of cache, "
+            f"{trainer.budget.tokens} tokens per micro-batch.\nResults go to {folder.path}"
+        )
+        yield Run(
+            prompts=(
+                (epoch, prompts[index]) for epoch, index in shuffled_epochs(len(prompts), config.run.seed)
+            ),
+            engine=engine,
+            rollout=rollout,
+            trainer=trainer,
+            learner=Learner(trainer, config.algorithm, config.train.updates_per_step),
+            held_out=held_out,
+            recorder=Recorder(folder, progress, config.model.exact_logprobs),
+            export=lambda target: pretrained.export(trainer.weights(), sampling.stop_tokens, target),
+        )
+
+
+def _read(path: Path, config: DataConfig, task: TaskConfig) -> Dataset:
+    dataset = read_examples(path, prompt_key=config.prompt_key, label_key=config.label_key)
+    if dataset.label_key is None and needs_labels(task):
+        raise InputError(
+            f"{path}: the {task.reward} reward needs labels, and no column looks like them. "
+            f"Set data.label_key to one of: {', '.join(dataset.columns)}."
+        )
+    return dataset
+
+
+def _sampling(config: RolloutConfig, pretrained: Pretrained) -> Sampling:
+    size = pretrained.architecture.vocab_size
+    if any(token >= size for token in config.stop_tokens):
+        raise InputError(
+            f"rollout.stop_tokens holds {max(config.stop_tokens)}, but the model's last id is {size - 1}."
+        )
+    stop_tokens = pretrained.stop_tokens.union(config.stop_tokens)
+    return Sampling(
+        config.max_new_tokens,
+        config.temperature,
+        config.top_p,
+        config.top_k,
+        stop_tokens,
+        config.stop_strings,
+    )
+
+
+def _context_limit(config: RolloutConfig, pretrained: Pretrained) -> int:
+    limit = pretrained.architecture.context_tokens
+    if (config.max_context_tokens or 0) > limit:
+        raise InputError(
+            f"rollout.max_context_tokens is {config.max_context_tokens}. Lower it to the model's {limit}."
+        )
+    return config.max_context_tokens or limit
+
+
+def _encode(
+    dataset: Dataset, pretrained: Pretrained, config: DataConfig, limit: int, progress: Progress
+) -> list[Prompt]:
+    prompts, unfit = encode_prompts(dataset, pretrained.tokenizer, config, limit)
+    if not prompts:
+        skipped = describe_skipped(dataset.path, dataset.skipped + unfit)
+        raise InputError(f"{skipped}\nNo prompt is left. Shorten them, or raise rollout.max_context_tokens.")
+    if dataset.skipped or unfit:
+        progress.warn(describe_skipped(dataset.path, dataset.skipped + unfit))
+    for prompt in prompts:
+        if prompt.tokens.max() >= pretrained.architecture.vocab_size:
+            raise InputError(
+                f"{dataset.path}, {prompt.example.where}: the tokenizer gives id {prompt.tokens.max()}, "
+                "which the model lacks. Use the model's own tokenizer, or resize its embedding."
+            )
+    return prompts
+
+
+def _context_needed(config: RolloutConfig, datasets: list[list[Prompt]], limit: int) -> int:
+    """Memory is planned for the longest sequence that this run can produce, not for the model's limit."""
+    needed = min(
+        limit, max(len(prompt.tokens) for prompts in datasets for prompt in prompts) + config.max_new_tokens
+    )
+    if config.kv_cache_tokens and config.kv_cache_tokens < needed:
+        raise InputError(
+            f"rollout.kv_cache_tokens is {config.kv_cache_tokens}. Raise it to at least {needed}, "
+            "which the longest prompt and its reply may take."
+        )
+    return needed
+
+
+def _load_trainer(
+    config: Config, pretrained: Pretrained, context: int, device: torch.device
+) -> DeviceTrainer:
+    architecture = dataclasses.replace(pretrained.architecture, context_tokens=context)
+    masters = Decoder(
+        architecture, select_kernels(device, exact=config.model.exact_logprobs), torch.float32, device
+    )
+    pretrained.load_into(masters)
+    dtype = hardware.choose_dtype(config.model, device)
+    return DeviceTrainer(masters, dtype, config.train, keep_reference=config.algorithm.kl_coef > 0)

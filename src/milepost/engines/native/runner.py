@@ -1,0 +1,111 @@
+"""Runs the decoder over a batch, with keys and values in the paged cache."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milepost.engines.native.pages import PAGE_TOKENS, SCRATCH_PAGE, pages_for
+from milepost.engines.native.scheduler import Batch, Chunk
+from milepost.kernels import Attention, ReplannedAttention, Segments, starts_of
+from milepost.models import Architecture, Decoder
+
+
+def cache_bytes_per_token(architecture: Architecture, dtype: torch.dtype) -> int:
+    return architecture.layers * 2 * architecture.key_heads * architecture.head_dim * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _Graph:
+    """A captured decode step for a fixed number of rows, with the tensors that it reads and writes."""
+
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    attention: ReplannedAttention
+    hidden: Tensor
+
+
+class Runner:
+    def __init__(self, model: Decoder, pages: int, max_running: int) -> None:
+        shape = model.architecture
+        self._model = model
+        self._cache = torch.empty(
+            (shape.layers, pages + 1, PAGE_TOKENS, 2 * shape.key_heads, shape.head_dim),
+            dtype=model.dtype,
+            device=model.device,
+        )
+        self._layer_slots = self._cache.flatten(1, 2).unbind()
+        self._graphs: dict[int, _Graph] = {}
+        if model.device.type == "cuda":
+            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            # Largest first, so that the rest fit in its memory.
+            for rows in sorted({_graph_rows(rows + 1) for rows in range(max_running)}, reverse=True):
+                self._graphs[rows] = self._capture(rows, pool, stream)
+
+    def run(self, batch: Batch) -> Tensor:
+        """The hidden state that each of `batch.drawing` draws its token from."""
+        device = self._model.device
+        drawing_rows = torch.tensor(batch.drawing_rows, dtype=torch.long).to(device, non_blocking=True)
+        if self._graphs and batch.rows == len(batch.chunks):
+            graph = self._graphs[_graph_rows(batch.rows)]
+            inputs, segments = _lay_out(batch.chunks, padding=len(graph.hidden) - batch.rows)
+            graph.inputs.copy_(inputs, non_blocking=True)
+            graph.attention.replan(segments)
+            graph.graph.replay()
+            hidden = graph.hidden
+        else:
+            inputs, segments = _lay_out(batch.chunks, padding=0)
+            hidden = self._forward(inputs.to(device), self._model.plan_attention(segments))
+        if batch.page_copies:
+            sources, targets = torch.tensor(batch.page_copies, device=device).unbind(1)
+            for layer in self._cache:
+                layer[targets] = layer[sources]
+        return hidden.index_select(0, drawing_rows)
+
+    def _forward(self, inputs: Tensor, attention: Attention) -> Tensor:
+        tokens, positions, slots = inputs
+
+        def attend(layer: int, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
+            return attention(queries, self._layer_slots[layer].index_copy_(0, slots, keys_values), window)
+
+        return self._model.forward(tokens, positions, attend)
+
+    def _capture(self, rows: int, pool: Any, stream: torch.cuda.Stream) -> _Graph:
+        most_pages = rows * pages_for(self._model.architecture.context_tokens)
+        inputs, segments = _lay_out([], padding=rows, padding_pages=most_pages)
+        inputs, attention = inputs.to(self._model.device), self._model.plan_attention(segments)
+        self._forward(inputs, attention)  # Compiles and checks the kernels, which a capture cannot.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        # Not `torch.cuda.graph`, which empties the allocator's cache for every graph.
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool)
+            hidden = self._forward(inputs, attention)
+            graph.capture_end()
+        return _Graph(graph, inputs, cast(ReplannedAttention, attention), hidden)
+
+
+def _graph_rows(rows: int) -> int:
+    step = 8 if rows <= 32 else 32 if rows <= 256 else 64
+    return -(-rows // step) * step
+
+
+def _lay_out(chunks: list[Chunk], padding: int, padding_pages: int = 1) -> tuple[Tensor, Segments]:
+    """The `[3, rows]` tokens, positions and slots of the chunks, and their segments.
+
+    Each padding row is token 0 at position 0 of the scratch page.
+    """
+    tokens = b"".join([sequence.tokens[start:end] for sequence, start, end in chunks]) + bytes(4 * padding)
+    scratch = np.full(padding_pages, SCRATCH_PAGE, dtype=np.int32)
+    table = b"".join([chunk.sequence.pages for chunk in chunks]) + (scratch.tobytes() if padding else b"")
+    columns = [(end - start, start, len(sequence.pages)) for sequence, start, end in chunks]
+    lengths, first_positions, page_counts = np.array(columns + [(1, 0, 0)] * padding, dtype=np.int32).T
+    segments = Segments(
+        lengths, first_positions, starts_of(page_counts), np.frombuffer(table, np.int32), PAGE_TOKENS
+    )
+    inputs = np.stack(
+        [np.frombuffer(tokens, np.int32), segments.positions(), segments.row_slots()], dtype=np.int64
+    )
+    return torch.from_numpy(inputs), segments

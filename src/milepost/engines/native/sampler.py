@@ -1,0 +1,82 @@
+"""Draws one token per sequence. Nothing here lets one row affect another."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from milepost.config import MAX_KEPT_TOKENS
+from milepost.engines.native.sequence import Sequence
+from milepost.engines.protocol import Sampling
+from milepost.errors import RunError
+from milepost.models import Decoder, Distributions, logprobs_of
+from milepost.trace import Ints
+
+_WHOLE_MASS = 2**40
+
+
+def draw_tokens(
+    model: Decoder, hidden: Tensor, sequences: list[Sequence]
+) -> Iterator[tuple[int, float, Ints | None]]:
+    """For each sequence: a token, its log-probability and, if not all, the ids that it was drawn from."""
+    kernels, device = model.kernels, model.device
+    samplings = [sequence.request.sampling for sequence in sequences]
+    kept: list[Ints | None] = [None] * len(sequences)
+    scales = Distributions.of([sampling.temperature or 1.0 for sampling in samplings], kept, device).scales
+    seeds = np.array([sequence.request.seed for sequence in sequences], dtype=np.uint64)
+    positions = np.array([len(sequence.tokens) for sequence in sequences], dtype=np.uint64)
+    fractions = torch.from_numpy(uniforms(seeds, positions)).to(device, non_blocking=True)
+
+    logits = kernels.product(hidden, model.head)
+    normalizers, _ = kernels.normalize(logits, scales)
+    if rows := [row for row, s in enumerate(samplings) if s.top_k or s.top_p < 1 or not s.temperature]:
+        likeliest = _likeliest(
+            logits[rows], scales[rows], normalizers[rows], [samplings[row] for row in rows]
+        )
+        for row, ids in zip(rows, likeliest, strict=True):
+            kept[row] = ids
+        normalizers, _ = kernels.normalize(Distributions(scales, kept).restrict(logits), scales)
+
+    tokens = kernels.draw(logits, scales, normalizers, fractions)
+    logprobs = logprobs_of(tokens, logits, scales, normalizers).cpu()
+    if not logprobs.isfinite().all():
+        raise RunError(
+            "The model's logits are not finite. Its weights are damaged, or training has diverged."
+        )
+    return zip(tokens.tolist(), logprobs.tolist(), kept, strict=True)
+
+
+def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """The number in [0, 1) at each position of each seed's SplitMix64 stream (Steele et al., 2014)."""
+    bits = seeds + positions * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return ((bits ^ (bits >> 31)) >> 11).astype(np.float64) / 2**53
+
+
+def _likeliest(logits: Tensor, scales: Tensor, normalizers: Tensor, samplings: list[Sampling]) -> list[Ints]:
+    """The ids that top-k, and then top-p, keep."""
+    limits = np.array([(s.top_k or MAX_KEPT_TOKENS) if s.temperature else 1 for s in samplings])
+    ids = _ranks(logits).topk(min(int(limits.max()), logits.shape[1])).indices
+    probabilities = (logits.gather(1, ids) * scales[:, None] - normalizers[:, None]).exp()
+    # In integers, a running sum is the same in any order.
+    masses = (probabilities * _WHOLE_MASS).long().cpu().numpy()
+    running = masses.cumsum(1)
+
+    limits = limits.clip(max=ids.shape[1])
+    top_p = np.array([sampling.top_p for sampling in samplings])
+    totals = np.where(
+        [bool(s.top_k) for s in samplings], running[np.arange(len(limits)), limits - 1], _WHOLE_MASS
+    )
+    nucleus = np.where(top_p < 1, (running - masses < (top_p * totals)[:, None]).sum(1), limits)
+    counts = nucleus.clip(1, limits)
+    return [row[:count].astype(np.int32) for row, count in zip(ids.cpu().numpy(), counts, strict=True)]
+
+
+def _ranks(logits: Tensor) -> Tensor:
+    """Integers in the order of the logits, but all distinct: `topk` breaks ties differently by batch size."""
+    bits = logits.float().view(torch.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (ordered.long() << 32).sub_(torch.arange(logits.shape[1], device=logits.device))

@@ -1,0 +1,131 @@
+"""Continuous batching: which tokens the next forward pass computes, and in which pages. No tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from milepost.engines.native.pages import PAGE_TOKENS, PagePool, pages_for
+from milepost.engines.native.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass
+class Batch:
+    chunks: list[Chunk] = field(default_factory=list)
+    rows: int = 0
+    drawing: list[Sequence] = field(default_factory=list)
+    """The sequences that get a new token."""
+    drawing_rows: list[int] = field(default_factory=list)
+    """For each of them, the row whose logits it is drawn from."""
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
+    """(source, target), to copy after the forward pass."""
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest sequence gives up its own and waits."""
+
+    def __init__(self, pool: PagePool, max_running: int, prefill_tokens: int) -> None:
+        self.version = 0
+        self._pool, self._max_running, self._prefill_tokens = pool, max_running, prefill_tokens
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self._running if sequence.pages else self._waiting).remove(sequence)
+        self._release(sequence)
+
+    def change_version(self, version: int) -> None:
+        """Running sequences keep their tokens, and compute their context again with the new weights."""
+        self.version = version
+        while self._running:
+            self._suspend_youngest()
+
+    def next_batch(self) -> Batch:
+        self._make_room_for_running()
+        batch = Batch()
+        budget = len(self._running) + self._prefill_tokens
+        # Only the youngest can be part-way through its prefill, so every other one fits the budget.
+        for sequence in list(self._running):
+            self._schedule(sequence, batch, budget)
+        while self._waiting and batch.rows < budget and self._admit_from_cache():
+            self._schedule(self._running[-1], batch, budget)
+        return batch
+
+    def _make_room_for_running(self) -> None:
+        for sequence in list(self._running):
+            while sequence.pages and len(sequence.tokens) > len(sequence.pages) * PAGE_TOKENS:
+                if self._pool.free:
+                    sequence.pages.append(self._pool.allocate())
+                else:
+                    self._suspend_youngest().preemptions += 1
+
+    def _schedule(self, sequence: Sequence, batch: Batch, budget: int) -> None:
+        start = sequence.computed
+        sequence.computed = end = min(len(sequence.tokens), start + budget - batch.rows)
+        batch.chunks.append(Chunk(sequence, start, end))
+        batch.rows += end - start
+        # A layer stores its keys before it attends, so even this batch may use these pages.
+        for index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
+            self._pool.publish(sequence.page_key(index, self.version), sequence.pages[index])
+        if end == len(sequence.tokens):
+            for drawing in (sequence, *self._admit_twins(sequence, batch)):
+                batch.drawing.append(drawing)
+                batch.drawing_rows.append(batch.rows - 1)
+
+    def _admit_from_cache(self) -> bool:
+        sequence, pages = self._waiting[0], []
+        # The last token is always computed, because its logits are needed.
+        for index in range((len(sequence.tokens) - 1) // PAGE_TOKENS):
+            if (page := self._pool.find(sequence.page_key(index, self.version))) is None:
+                break
+            pages.append(page)
+        return self._admit(pages, computed=len(pages) * PAGE_TOKENS)
+
+    def _admit_twins(self, sequence: Sequence, batch: Batch) -> list[Sequence]:
+        """Requests next in line with the very same tokens, such as the rest of a group, need no prefill.
+
+        They share the full pages, get a copy of the last one, and draw from the same logits.
+        """
+        twins = []
+        while self._waiting and self._waiting[0].tokens == sequence.tokens:
+            full_pages, rest = divmod(len(sequence.tokens), PAGE_TOKENS)
+            if not self._admit(sequence.pages[:full_pages].tolist(), computed=len(sequence.tokens)):
+                break
+            twins.append(self._running[-1])
+            if rest:
+                batch.page_copies.append((sequence.pages[-1], twins[-1].pages[-1]))
+        return twins
+
+    def _admit(self, shared_pages: list[int], computed: int) -> bool:
+        sequence = self._waiting[0]
+        new_pages = pages_for(len(sequence.tokens)) - len(shared_pages)
+        # A spare page for each running sequence keeps a newcomer from being preempted at once.
+        needed = new_pages + sum(map(self._pool.is_free, shared_pages)) + len(self._running)
+        if len(self._running) == self._max_running or needed > self._pool.free:
+            return False
+        self._pool.hold(shared_pages)
+        sequence.pages.extend(shared_pages + [self._pool.allocate() for _ in range(new_pages)])
+        sequence.computed = computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = computed
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _suspend_youngest(self) -> Sequence:
+        sequence = self._running.pop()
+        self._release(sequence)
+        self._waiting.appendleft(sequence)
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.pages)
+        del sequence.pages[:]
+        sequence.computed = 0

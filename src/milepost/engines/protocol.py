@@ -1,0 +1,47 @@
+"""What the rest of a run knows of an engine: token ids in; ids, log-probabilities and versions out."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from milepost.models import NamedWeights
+from milepost.trace import Finish, Ints, Sampled, Usage
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop_tokens: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    id: str
+    prompt: Ints
+    seed: int
+    """64 bits. With a token's position, it is all the randomness that goes into drawing that token."""
+    sampling: Sampling
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    tokens: Ints
+    """Every token drawn, including the one that ended the reply."""
+    sampled: Sampled
+    finish: Finish | Literal["abort"]
+    usage: Usage
+
+
+class Engine(Protocol):
+    async def generate(self, request: Request) -> Completion:
+        """Concurrent calls are batched. Cancelling one aborts its request."""
+
+    async def abort(self, request_id: str) -> None:
+        """Ends a request, if it is still going, with the tokens that it has."""
+
+    async def update_weights(self, version: int, weights: NamedWeights) -> None:
+        """Every token drawn after this returns is drawn by the new weights."""

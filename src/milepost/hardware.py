@@ -1,0 +1,55 @@
+"""What this machine can compute in, and how much memory it has left."""
+
+import functools
+from pathlib import Path
+
+import psutil
+import torch
+
+from milepost.config import ModelConfig
+from milepost.errors import InputError
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def choose_device(config: ModelConfig) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError('model.device is "cuda", but PyTorch sees no GPU. Set it to "cpu" or "auto".')
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise InputError(
+            f"The kernels need an Ampere GPU or a later one, and this is a {torch.cuda.get_device_name()}. "
+            'Set model.device to "cpu".'
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    if config.precision == "auto":
+        return torch.bfloat16 if has_bf16(device.type) else torch.float32
+    return {"bf16": torch.bfloat16, "fp32": torch.float32}[config.precision]
+
+
+@functools.cache
+def has_bf16(device_type: str) -> bool:
+    """Whether bf16 products have instructions of their own. Emulated, they are far slower than fp32."""
+    return device_type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    precision = "bf16" if dtype == torch.bfloat16 else "fp32"
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} in {precision}"
+    return f"{torch.get_num_threads()} CPU threads in {precision}"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = [psutil.virtual_memory().available]
+    for path in map(Path, _CONTAINER_LIMITS):
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            free.append(int(limit) - psutil.Process().memory_info().rss)
+    return int(min(free))

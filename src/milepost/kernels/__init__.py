@@ -1,0 +1,28 @@
+"""The decoder's arithmetic: Triton on a GPU, plain PyTorch elsewhere."""
+
+import dataclasses
+
+import torch
+
+from milepost.kernels.products import fast_product, linear
+from milepost.kernels.protocol import Attention, Kernels, ReplannedAttention, Segments, starts_of
+
+__all__ = [
+    "Attention",
+    "Kernels",
+    "ReplannedAttention",
+    "Segments",
+    "fast_product",
+    "linear",
+    "select_kernels",
+    "starts_of",
+]
+
+
+def select_kernels(device: torch.device, *, exact: bool = True) -> Kernels:
+    """The kernels for a device. Unless `exact`, products may depend on the batch."""
+    if device.type == "cuda":
+        from milepost.kernels.gpu import KERNELS
+    else:
+        from milepost.kernels.plain import KERNELS
+    return KERNELS if exact else dataclasses.replace(KERNELS, product=fast_product)

@@ -1,0 +1,113 @@
+"""A matrix product with one fp32 accumulator per output, running along the inner dimension.
+
+cuBLAS splits that dimension when there are few rows, which changes their bits. Here the tile varies with
+the batch but the order of summation does not, and each tile is checked for that before its first use.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from milepost.errors import RunError
+from milepost.kernels.products import agreeing_tiles
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def shared_bytes(self, dtype: torch.dtype) -> int:
+        return (self.rows + self.columns) * self.depth * self.stages * dtype.itemsize
+
+
+# Largest first.
+_TILES = {
+    torch.bfloat16: (
+        _Tile(128, 256, 64, 8, 3),
+        _Tile(128, 128, 64, 8, 3),
+        _Tile(64, 128, 64, 4, 4),
+        _Tile(64, 64, 128, 4, 4),
+        _Tile(64, 32, 128, 4, 4),
+    ),
+    torch.float32: (_Tile(64, 64, 32, 4, 2),),
+}
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    rows, columns = len(x), len(weight)
+    tiles, processors = _usable_tiles((columns, x.shape[1]), x.dtype, x.device)
+    for tile in tiles:
+        programs = -(-rows // tile.rows) * -(-columns // tile.columns)
+        if tile.rows < 2 * max(rows, 64) and programs >= 0.9 * processors:
+            break
+    return multiply(tile, x.contiguous(), weight)
+
+
+@functools.cache
+def _usable_tiles(
+    shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> tuple[list[_Tile], int]:
+    gpu = torch.cuda.get_device_properties(device)
+    fitting = [
+        tile for tile in _TILES[dtype] if tile.shared_bytes(dtype) <= gpu.shared_memory_per_block_optin
+    ]
+    tiles = agreeing_tiles(
+        fitting,
+        lambda tile, row, weight: multiply(tile, row.repeat(tile.rows, 1), weight),
+        shape,
+        dtype,
+        device,
+    )
+    if not tiles:
+        raise RunError(f"No product is exact on {gpu.name}. Set model.exact_logprobs = false to go without.")
+    return tiles, gpu.multi_processor_count
+
+
+def multiply(tile: _Tile, x: Tensor, weight: Tensor) -> Tensor:
+    (rows, depth), columns = x.shape, len(weight)
+    result = x.new_empty(rows, columns)
+    programs = -(-rows // tile.rows) * -(-columns // tile.columns)
+    _multiply[(programs,)](
+        x, weight, result, rows, columns, depth,
+        tile.rows, tile.columns, tile.depth, depth % tile.depth == 0,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return result
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply(
+    x, weight, result, rows, columns, depth,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs cover a band of row tiles, so that they find each other's operands in L2.
+    BAND: tl.constexpr = 8
+    band_programs = BAND * tl.cdiv(columns, COLUMNS)
+    band_start = tl.program_id(0) // band_programs * BAND
+    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
+    place = tl.program_id(0) % band_programs
+    row = ((band_start + place % band_height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    column = (place // band_height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    inner = tl.arange(0, DEPTH)
+
+    left = x + tl.minimum(row, rows - 1)[:, None] * depth + inner[None, :]
+    right = weight + tl.minimum(column, columns - 1)[None, :] * depth + inner[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, depth, DEPTH):
+        if WHOLE_DEPTH:
+            a, b = tl.load(left), tl.load(right)
+        else:
+            inside = start + inner < depth
+            a, b = tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+        left += DEPTH
+        right += DEPTH
+    wanted = (row < rows)[:, None] & (column < columns)[None, :]
+    tl.store(result + row[:, None] * columns + column[None, :], total.to(result.dtype.element_ty), wanted)

@@ -1,0 +1,122 @@
+"""Rotary position embedding, with Qwen3's per-head norm, in one pass over the fused projection."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_HEAD_BLOCK = 16
+_BACKWARD_ROWS = 16
+
+
+def rotate(qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float) -> Tensor:
+    result: Tensor = _Rotate.apply(qkv.contiguous(), rotations.contiguous(), query_heads, norm, eps)
+    return result
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float
+    ) -> Tensor:
+        rows, heads, dim = qkv.shape
+        ctx.heads = (query_heads, (heads - query_heads) // 2)
+        ctx.constants = (eps, *ctx.heads, dim // 2, _HEAD_BLOCK, triton.next_power_of_2(dim // 2))
+        ctx.save_for_backward(None if norm is None else qkv, rotations, norm)
+        result = torch.empty_like(qkv)
+        _forward[(rows, triton.cdiv(heads, _HEAD_BLOCK))](qkv, rotations, norm, result, *ctx.constants)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, result_grad: Tensor) -> tuple[Tensor, None, None, Tensor | None, None]:
+        qkv, rotations, norm = ctx.saved_tensors
+        result_grad = result_grad.contiguous()
+        rows, heads, dim = result_grad.shape
+        grad = torch.empty_like(result_grad)
+        grid = (triton.cdiv(rows, _BACKWARD_ROWS), triton.cdiv(heads, _HEAD_BLOCK))
+        norm_grads = None if norm is None else grad.new_empty(grid[0], heads, dim, dtype=torch.float32)
+        _backward[grid](
+            qkv, rotations, norm, result_grad, grad, norm_grads, rows, *ctx.constants, _BACKWARD_ROWS
+        )
+        if norm_grads is None:
+            return grad, None, None, None, None
+        query_heads, key_heads = ctx.heads
+        queries, keys, _ = norm_grads.sum(0).split([query_heads, key_heads, key_heads])
+        return grad, None, None, torch.cat([queries.sum(0), keys.sum(0)]).to(norm.dtype), None
+
+
+@triton.jit
+def _load_halves(at, inside, HALF: tl.constexpr):
+    return tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(at, first, second, inside, HALF: tl.constexpr):
+    tl.store(at, first.to(at.dtype.element_ty), inside)
+    tl.store(at + HALF, second.to(at.dtype.element_ty), inside)
+
+
+@triton.jit
+def _head_mean(first, second, HALF: tl.constexpr):
+    return tl.sum(first + second, 1)[:, None] / (2 * HALF)
+
+
+@triton.jit
+def _forward(
+    qkv, rotations, norm, result, eps, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+    HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = QUERY_HEADS + 2 * KEY_HEADS
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    lane = tl.arange(0, HALF_BLOCK)[None, :]
+    at, inside = (row * HEADS + head) * (2 * HALF) + lane, (head < HEADS) & (lane < HALF)
+
+    x1, x2 = _load_halves(qkv + at, inside, HALF)
+    y1, y2 = x1, x2
+    if norm is not None:
+        w1, w2 = _load_halves(norm + tl.where(head < QUERY_HEADS, 0, 2 * HALF) + lane, inside, HALF)
+        inverse_rms = tl.rsqrt(_head_mean(x1 * x1, x2 * x2, HALF) + eps)
+        y1, y2 = x1 * inverse_rms * w1, x2 * inverse_rms * w2
+    cos, sin = _load_halves(rotations + row * (2 * HALF) + lane, lane < HALF, HALF)
+    is_value = head >= QUERY_HEADS + KEY_HEADS
+    z1, z2 = tl.where(is_value, x1, y1 * cos - y2 * sin), tl.where(is_value, x2, y2 * cos + y1 * sin)
+    _store_halves(result + at, z1, z2, inside, HALF)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    qkv, rotations, norm, result_grad, grad, norm_grads, rows, eps,
+    QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+    HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = QUERY_HEADS + 2 * KEY_HEADS
+    program = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    lane = tl.arange(0, HALF_BLOCK)[None, :]
+    in_row = (head < HEADS) & (lane < HALF)
+    is_value = head >= QUERY_HEADS + KEY_HEADS
+    dw1, dw2 = tl.zeros((HEAD_BLOCK, HALF_BLOCK), tl.float32), tl.zeros((HEAD_BLOCK, HALF_BLOCK), tl.float32)
+    if norm is not None:
+        w1, w2 = _load_halves(norm + tl.where(head < QUERY_HEADS, 0, 2 * HALF) + lane, in_row, HALF)
+
+    for offset in range(ROWS):
+        row = program * ROWS + offset
+        at, inside = (row * HEADS + head) * (2 * HALF) + lane, in_row & (row < rows)
+        dz1, dz2 = _load_halves(result_grad + at, inside, HALF)
+        cos, sin = _load_halves(rotations + row * (2 * HALF) + lane, (lane < HALF) & (row < rows), HALF)
+        d1, d2 = dz1 * cos + dz2 * sin, dz2 * cos - dz1 * sin
+        if norm is not None:
+            x1, x2 = _load_halves(qkv + at, inside, HALF)
+            inverse_rms = tl.rsqrt(_head_mean(x1 * x1, x2 * x2, HALF) + eps)
+            unit1, unit2 = x1 * inverse_rms, x2 * inverse_rms
+            dw1, dw2 = dw1 + d1 * unit1, dw2 + d2 * unit2
+            d1, d2 = d1 * w1, d2 * w2
+            along = _head_mean(d1 * unit1, d2 * unit2, HALF)
+            d1, d2 = (d1 - unit1 * along) * inverse_rms, (d2 - unit2 * along) * inverse_rms
+        _store_halves(grad + at, tl.where(is_value, dz1, d1), tl.where(is_value, dz2, d2), inside, HALF)
+
+    if norm is not None:
+        _store_halves(norm_grads + (program * HEADS + head) * (2 * HALF) + lane, dw1, dw2, in_row, HALF)

@@ -1,0 +1,15 @@
+"""The kernels in plain PyTorch: the CPU path, and the reference for the Triton ones."""
+
+from milepost.kernels.plain import attention, norm, product, rotary, swiglu, vocabulary
+from milepost.kernels.protocol import Kernels
+
+KERNELS = Kernels(
+    product=product.product,
+    add_norm=norm.add_norm,
+    rotate=rotary.rotate,
+    swiglu=swiglu.swiglu,
+    plan_attention=attention.TiledAttention,
+    normalize=vocabulary.normalize,
+    draw=vocabulary.draw,
+    logit_gradient=vocabulary.logit_gradient,
+)

@@ -1,0 +1,18 @@
+"""Rotary position embedding, with Qwen3's per-head norm."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rotate(qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float) -> Tensor:
+    _, heads, dim = qkv.shape
+    key_heads = (heads - query_heads) // 2
+    turned, values = qkv.float().split([query_heads + key_heads, key_heads], dim=1)
+    if norm is not None:
+        weights = norm.float().view(2, dim).repeat_interleave(torch.tensor([query_heads, key_heads]), dim=0)
+        turned = F.rms_norm(turned, [dim], eps=eps) * weights
+    first, second = turned.chunk(2, dim=-1)
+    cos, sin = rotations[:, None].chunk(2, dim=-1)
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([turned, values], dim=1).to(qkv.dtype)

@@ -1,0 +1,107 @@
+"""The operations that a decoder is made of.
+
+Exact log-probabilities rest on one rule: the forward result for a token depends on that token and its
+context alone, never on the other rows of the call. Backward passes may sum in any order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milepost.trace import Ints
+
+
+@dataclass(frozen=True)
+class Segments:
+    """A batch's rows as runs of consecutive positions, and where each run finds its keys and values.
+
+    Position `p` of segment `s` is stored in page `table[table_starts[s] + p // page_tokens]`. A decode
+    step, a prefill chunk over a cached prefix and a span of a packed tree are all segments, so they share
+    one attention and get the same bits from it.
+    """
+
+    lengths: Ints
+    first_positions: Ints
+    table_starts: Ints
+    table: Ints
+    page_tokens: int
+    subtree_ends: Ints | None = None
+    """For a backward pass, over a tree packed depth first: the row after each segment's last descendant."""
+
+    def first_rows(self) -> Ints:
+        return starts_of(self.lengths)
+
+    def positions(self) -> Ints:
+        """The position of each row."""
+        owners, offsets = enumerate_runs(self.lengths)
+        return self.first_positions[owners] + offsets
+
+    def slots(self, segments: Ints, positions: Ints) -> Ints:
+        """Where these positions of these segments are stored."""
+        pages = self.table[self.table_starts[segments] + positions // self.page_tokens]
+        return pages * self.page_tokens + positions % self.page_tokens
+
+    def row_slots(self) -> Ints:
+        """Where each row's own key and value are stored."""
+        return self.slots(enumerate_runs(self.lengths)[0], self.positions())
+
+
+def starts_of(lengths: Ints) -> Ints:
+    """Where each run starts when runs of these lengths are laid end to end."""
+    return np.cumsum(lengths, dtype=np.int32) - lengths
+
+
+def enumerate_runs(lengths: Ints) -> tuple[Ints, Ints]:
+    """For runs laid end to end: each element's run, and its offset in that run."""
+    owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    return owners, np.arange(len(owners), dtype=np.int32) - starts_of(lengths)[owners]
+
+
+class Attention(Protocol):
+    """Causal attention over one batch's segments, planned once and called by every layer."""
+
+    def __call__(self, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
+        """`[rows, heads, dim]` and `[slots, key heads + value heads, dim]` to `[rows, heads, dim]`."""
+
+
+class ReplannedAttention(Attention, Protocol):
+    """What a GPU's plans also offer, so that a CUDA graph can hold one."""
+
+    def replan(self, segments: Segments) -> None:
+        """Takes as many one-token segments, and at most as many pages, in place."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    product: Callable[[Tensor, Tensor], Tensor]
+    """(x, weight) to `x @ weight.T`. `milepost.kernels.linear` adds the backward pass."""
+
+    add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    """(update, residual, weight, eps) to the RMS norm of `update + residual`, and that sum."""
+
+    rotate: Callable[[Tensor, Tensor, int, Tensor | None, float], Tensor]
+    """(qkv, rotations, query heads, norm weights, eps) to qkv with RoPE applied to queries and keys.
+
+    `qkv` is `[rows, query + key + value heads, dim]`, and `rotations` is `[rows, dim]`, cosines then
+    sines. With norm weights (the queries', then the keys'), each head is RMS-normed first.
+    """
+
+    swiglu: Callable[[Tensor], Tensor]
+    """`[rows, gate + up]` to `silu(gate) * up`."""
+
+    plan_attention: Callable[[Segments, int, torch.device], Attention]
+    """(segments, query heads per key head, device) to the attention over those segments."""
+
+    normalize: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    """(logits, scales) to the fp32 log-sum-exp and entropy of each row of `logits * scales`."""
+
+    draw: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    """(logits, scales, log-sum-exps, fp64 uniforms) to the id at which each row's CDF passes its uniform."""
+
+    logit_gradient: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    """(logits, scales, log-sum-exps, entropies, tokens, and the gradients of the tokens' log-probabilities
+    and of the entropies) to the gradient of the logits, which it may overwrite."""

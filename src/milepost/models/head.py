@@ -1,0 +1,105 @@
+"""From hidden states to log-probabilities, the same way for sampling and training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from milepost.kernels import Kernels, fast_product
+from milepost.models.decoder import Decoder
+from milepost.trace import Ints
+
+CHUNK_BYTES = {"cuda": 2**30, "cpu": 2**25}
+"""The logits that exist at one time."""
+
+
+class TokenScores(NamedTuple):
+    """In fp32, one entry per token."""
+
+    logprobs: Tensor
+    entropies: Tensor
+
+
+@dataclass(frozen=True)
+class Distributions:
+    """How each row's logits become the distribution that its token is drawn from."""
+
+    scales: Tensor
+    """One over the temperature."""
+    kept: Sequence[Ints | None]
+    """The only ids that may be drawn, or None for all."""
+
+    @classmethod
+    def of(
+        cls, temperatures: Sequence[float], kept: Sequence[Ints | None], device: torch.device
+    ) -> "Distributions":
+        scales = (1 / np.asarray(temperatures, dtype=np.float64)).astype(np.float32)
+        return cls(torch.from_numpy(scales).to(device, non_blocking=True), kept)
+
+    def __getitem__(self, rows: slice) -> "Distributions":
+        return Distributions(self.scales[rows], self.kept[rows])
+
+    def restrict(self, logits: Tensor) -> Tensor:
+        """Sets the logits outside the kept sets to minus infinity, in place."""
+        kept = {row: ids for row, ids in enumerate(self.kept) if ids is not None}
+        if kept:
+            rows = np.fromiter(kept, np.int64)
+            places = rows.repeat([len(ids) for ids in kept.values()]) * logits.shape[1]
+            index = torch.from_numpy(places + np.concatenate(list(kept.values()))).to(logits.device)
+            values = logits.take(index)
+            logits.index_fill_(0, torch.from_numpy(rows).to(logits.device), -torch.inf)
+            logits.view(-1)[index] = values
+        return logits
+
+
+def logprobs_of(tokens: Tensor, logits: Tensor, scales: Tensor, normalizers: Tensor) -> Tensor:
+    return logits.gather(1, tokens[:, None])[:, 0].float() * scales - normalizers
+
+
+def score_tokens(model: Decoder, hidden: Tensor, tokens: Tensor, distributions: Distributions) -> TokenScores:
+    """Differentiable scores of `tokens`, holding one chunk of logits at a time in both passes."""
+    rows = max(1, CHUNK_BYTES[model.device.type] // (len(model.head) * model.dtype.itemsize))
+    rows = 1 << (rows.bit_length() - 1)
+    chunks = [slice(start, start + rows) for start in range(0, len(tokens), rows)]
+    return TokenScores(*_ChunkedHead.apply(hidden, model.head, tokens, distributions, chunks, model.kernels))
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        tokens: Tensor,
+        distributions: Distributions,
+        chunks: list[slice],
+        kernels: Kernels,
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropies, normalizers = (torch.empty_like(distributions.scales) for _ in range(3))
+        for chunk in chunks:
+            part = distributions[chunk]
+            logits = part.restrict(kernels.product(hidden[chunk], weight))
+            normalizers[chunk], entropies[chunk] = kernels.normalize(logits, part.scales)
+            logprobs[chunk] = logprobs_of(tokens[chunk], logits, part.scales, normalizers[chunk])
+        ctx.save_for_backward(hidden, weight, tokens, normalizers, entropies)
+        ctx.distributions, ctx.chunks, ctx.kernels = distributions, chunks, kernels
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(ctx: Any, logprob_grads: Tensor, entropy_grads: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, tokens, normalizers, entropies = ctx.saved_tensors
+        hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        for chunk in ctx.chunks:
+            part = ctx.distributions[chunk]
+            logits = part.restrict(ctx.kernels.product(hidden[chunk], weight))
+            per_token = (normalizers, entropies, tokens, logprob_grads, entropy_grads)
+            grads = ctx.kernels.logit_gradient(logits, part.scales, *(column[chunk] for column in per_token))
+            hidden_grad[chunk] = fast_product(grads, weight.T)
+            if grads.dtype == torch.float32:
+                weight_grad.addmm_(grads.T, hidden[chunk])
+            else:
+                weight_grad += fast_product(grads.T, hidden[chunk].T)
+        return hidden_grad, weight_grad.to(weight.dtype), None, None, None, None

@@ -1,0 +1,117 @@
+"""A step's line in `metrics.jsonl`, and the warnings that it calls for."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean, pstdev
+
+import numpy as np
+
+from milepost.schedule import Lesson
+from milepost.trace import Episode, Group
+
+Metrics = dict[str, float | int | None]
+
+
+def step_metrics(version: int, groups: Sequence[Group], lesson: Lesson) -> Metrics:
+    """`version` is that of the weights which the trainer held when the step began."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    return {
+        **_rewards(groups, episodes, lesson),
+        **_training(lesson),
+        **_exactness(version, lesson),
+        **_rollout(version, episodes),
+    }
+
+
+def mean_reward(episodes: Iterable[Episode]) -> float | None:
+    return _mean(episode.score.reward for episode in episodes if episode.score.reward is not None)
+
+
+def step_warnings(groups: Sequence[Group], lesson: Lesson, metrics: Metrics, exact: bool) -> Iterator[str]:
+    scores = [episode.score for group in groups for episode in group.episodes]
+    if failures := [score.failure for score in scores if score.failure]:
+        cause = failures[0].strip().splitlines()[-1]
+        yield f"the reward failed on {len(failures)} of {len(scores)} episodes, left unscored. First: {cause}"
+    if not lesson.shares:
+        yield "no episode was scored, so nothing was trained."
+    if metrics["train/skipped_updates"]:
+        yield "the gradient was not finite, so the update was skipped and the weights are unchanged."
+    if exact and metrics["logprob_gap/max"]:
+        yield (
+            f"sampled and trained log-probabilities differ by up to {metrics['logprob_gap/max']:.3g}, "
+            "though they should be equal. Please report this, with the model and the hardware."
+        )
+
+
+def _rewards(groups: Sequence[Group], episodes: list[Episode], lesson: Lesson) -> Metrics:
+    scores = [episode.score for episode in episodes]
+    rewards = [score.reward for score in scores if score.reward is not None]
+    names = sorted({name for score in scores for name in score.parts})
+    return {
+        "reward/mean": _mean(rewards),
+        "reward/std": pstdev(rewards) if rewards else None,
+        "reward/unscored": len(scores) - len(rewards),
+        "reward/failed": sum(score.failure is not None for score in scores),
+        "reward/flat_groups": fmean(
+            not any(lesson.advantages.get(e.id) for e in group.episodes) for group in groups
+        ),
+        **{f"reward/part/{name}": _mean(s.parts[name] for s in scores if name in s.parts) for name in names},
+    }
+
+
+def _training(lesson: Lesson) -> Metrics:
+    backwards, updates = (
+        [share.backward for share in lesson.shares],
+        [share.update for share in lesson.shares],
+    )
+    tokens = sum(len(backward.scores.logprobs) for backward in backwards)
+    names = dict.fromkeys(name for backward in backwards for name in backward.sums)
+    return {
+        "loss": 0.0,
+        **{name: sum(backward.sums[name] for backward in backwards) / tokens for name in names},
+        "entropy": sum(backward.scores.entropies.sum().item() for backward in backwards) / tokens
+        if tokens
+        else None,
+        "grad_norm": _mean(update.grad_norm for update in updates),
+        "lr": updates[-1].lr if updates else None,
+        "train/skipped_updates": sum(not update.applied for update in updates),
+        "train/loss_tokens": tokens,
+        "train/computed_tokens": sum(backward.rows for backward in backwards),
+    }
+
+
+def _exactness(version: int, lesson: Lesson) -> Metrics:
+    drift, gap = np.empty(0, np.float32), np.empty(0, np.float32)
+    for share in lesson.shares:
+        records = [sampled for trace in share.traces for _, sampled in trace.sampled_spans()]
+        differences = abs(
+            share.backward.scores.logprobs.numpy() - np.concatenate([r.logprobs for r in records])
+        )
+        drift = np.concatenate([drift, differences])
+        if share is lesson.shares[0]:  # The later ones met weights that no engine has seen.
+            gap = differences[np.concatenate([record.context_versions for record in records]) == version]
+    return {
+        "logprob_gap/max": float(gap.max()) if len(gap) else None,
+        "logprob_gap/mean": float(gap.mean()) if len(gap) else None,
+        "logprob_gap/tokens": len(gap),
+        "logprob_drift/mean": float(drift.mean()) if len(drift) else None,
+    }
+
+
+def _rollout(version: int, episodes: list[Episode]) -> Metrics:
+    lengths = [episode.trace.sampled_tokens for episode in episodes]
+    usages = [episode.usage for episode in episodes]
+    oldest = min(int(sampled.versions.min()) for e in episodes for _, sampled in e.trace.sampled_spans())
+    return {
+        "staleness/max": version - oldest,
+        "reply/tokens": sum(lengths),
+        "reply/tokens_mean": fmean(lengths),
+        "reply/truncated": fmean(episode.finish == "length" for episode in episodes),
+        "cache/hit_rate": sum(usage.cached_tokens for usage in usages)
+        / sum(usage.prompt_tokens for usage in usages),
+        "cache/preemptions": sum(usage.preemptions for usage in usages),
+    }
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None

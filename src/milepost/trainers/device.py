@@ -1,0 +1,93 @@
+"""The trainer on one device."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from milepost.config import TrainConfig
+from milepost.hardware import free_bytes
+from milepost.models import Decoder, Distributions, NamedWeights, TokenScores, score_tokens
+from milepost.trace import Ints, Trace
+from milepost.trainers.memory import Budget, plan_budget
+from milepost.trainers.optimizer import Optimizer
+from milepost.trainers.packing import MicroBatch, pack
+from milepost.trainers.protocol import Backward, Loss, Update
+
+
+class DeviceTrainer:
+    def __init__(
+        self, masters: Decoder, dtype: torch.dtype, config: TrainConfig, keep_reference: bool = False
+    ) -> None:
+        """Takes over `masters`, an fp32 model, and computes in `dtype`."""
+        self._config = config
+        self.model = masters if dtype == masters.dtype else masters.copy(dtype)
+        self.optimizer = Optimizer(
+            list(self.model.parameters()), [p.detach() for p in masters.parameters()], config
+        )
+        self._reference = self.model.copy() if keep_reference else None
+
+    @cached_property
+    def budget(self) -> Budget:
+        """Measured at first use, when an engine on the same device has taken its share."""
+        return plan_budget(self.model, self._config, free_bytes(self.model.device))
+
+    @torch.no_grad()
+    def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> Tensor:
+        model = self._reference if reference else self.model
+        if model is None:
+            raise ValueError("this trainer keeps no reference model")
+        logprobs = self._per_token(traces)
+        for batch in pack(traces, self.budget.tokens):
+            logprobs[self._upload(batch.places)] = self._score(model, batch, recompute=False).logprobs
+        return logprobs.cpu()
+
+    def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
+        inputs = {name: column.to(self.model.device) for name, column in inputs.items()}
+        logprobs, entropies = self._per_token(traces), self._per_token(traces)
+        sums: dict[str, list[Tensor]] = defaultdict(list)
+        rows = 0
+        for batch in pack(traces, self.budget.tokens):
+            places = self._upload(batch.places)
+            scores = self._score(self.model, batch, self._recomputes(batch))
+            terms = loss(scores, {name: column[places] for name, column in inputs.items()})
+            terms["loss"].backward()
+            logprobs[places], entropies[places] = scores.logprobs.detach(), scores.entropies.detach()
+            for name, term in terms.items():
+                sums[name].append(term.detach().double())
+            rows += len(batch.tokens)
+        totals = {name: torch.stack(parts).sum().item() for name, parts in sums.items()}
+        return Backward(TokenScores(logprobs.cpu(), entropies.cpu()), totals, rows)
+
+    def step(self, denominator: float) -> Update:
+        return self.optimizer.step(denominator)
+
+    def weights(self) -> NamedWeights:
+        return self.model.named_weights().items()
+
+    def _recomputes(self, batch: MicroBatch) -> bool:
+        if self._config.recompute_activations is not None:
+            return self._config.recompute_activations
+        return len(batch.tokens) > self.budget.tokens_without_recomputation
+
+    def _score(self, model: Decoder, batch: MicroBatch, recompute: bool) -> TokenScores:
+        arrays = (batch.tokens, batch.segments.positions(), batch.target_rows, batch.targets)
+        tokens, positions, target_rows, targets = map(self._upload, arrays)
+        distributions = Distributions.of(batch.temperatures, batch.kept, model.device)
+        attention = model.plan_attention(batch.segments)
+        hidden = model.forward(
+            tokens, positions, lambda _, q, kv, window: attention(q, kv, window), recompute
+        )
+        # A prompt's last row predicts every branch. `embedding` sums their gradients without atomics.
+        return score_tokens(model, F.embedding(target_rows, hidden), targets, distributions)
+
+    def _upload(self, array: Ints) -> Tensor:
+        return torch.from_numpy(array).long().to(self.model.device, non_blocking=True)
+
+    def _per_token(self, traces: Sequence[Trace]) -> Tensor:
+        return torch.full(
+            [sum(trace.sampled_tokens for trace in traces)], torch.nan, device=self.model.device
+        )

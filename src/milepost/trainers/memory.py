@@ -1,0 +1,37 @@
+"""How many tokens one forward and backward pass can hold."""
+
+from typing import NamedTuple
+
+from milepost.config import TrainConfig
+from milepost.models import Decoder
+from milepost.models.head import CHUNK_BYTES
+
+_USABLE_SHARE = 0.8
+"""Allocators waste the rest."""
+_AMPLE_TOKENS = {"cuda": 16384, "cpu": 2048}
+"""Larger micro-batches take more memory for next to no speed."""
+
+
+class Budget(NamedTuple):
+    tokens: int
+    """In a micro-batch."""
+    tokens_without_recomputation: int
+
+
+def plan_budget(model: Decoder, config: TrainConfig, free_bytes: int) -> Budget:
+    shape = model.architecture
+    # What a layer saves: two sums and their norms, qkv before and after RoPE, attention, gate, up, product.
+    values = (
+        4 * shape.hidden_size + 2 * shape.qkv_size + shape.query_heads * shape.head_dim + 3 * shape.mlp_size
+    )
+    # The plain kernels work in fp32, and save their intermediates too.
+    layer_bytes = values * (model.dtype.itemsize if model.device.type == "cuda" else 12)
+    input_bytes = 2 * shape.hidden_size * model.dtype.itemsize
+    head_bytes = 4 * CHUNK_BYTES[model.device.type] + 8 * model.head.numel()
+    usable = max(0, int(free_bytes * _USABLE_SHARE) - head_bytes)
+
+    plain = usable // ((shape.layers + 2) * layer_bytes)
+    recomputed = usable // (shape.layers * input_bytes + 3 * layer_bytes)
+    fitting = recomputed if config.recompute_activations else plain
+    tokens = config.tokens_per_microbatch or max(1, min(fitting, _AMPLE_TOKENS[model.device.type]))
+    return Budget(tokens, plain)

@@ -1,0 +1,67 @@
+"""AdamW over fp32 master weights, for a model that may hold less precision."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from milepost.config import TrainConfig
+from milepost.trainers.protocol import Update
+
+_EPS = 1e-8
+
+
+class Optimizer:
+    """Owns the master weights, gradient sums and moments. All are allocated before memory is budgeted."""
+
+    def __init__(self, parameters: list[nn.Parameter], masters: list[Tensor], config: TrainConfig) -> None:
+        """In fp32, `masters` may be the parameters' own storage."""
+        self._config = config
+        self._parameters, self._masters = [parameter.detach() for parameter in parameters], masters
+        self.gradients, self._means, self._squares = (
+            [torch.zeros_like(m) for m in masters] for _ in range(3)
+        )
+        self._counts = [master.new_zeros(()) for master in masters]
+        self._updates = 0
+        for parameter, total in zip(parameters, self.gradients, strict=True):
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
+
+    def step(self, denominator: float) -> Update:
+        config = self._config
+        warmup_updates = max(1, config.warmup_steps * config.updates_per_step)
+        lr = config.lr * min(1, (self._updates + 1) / warmup_updates)
+        norm = torch.nn.utils.get_total_norm(self.gradients, foreach=True).item() / denominator
+        if applied := math.isfinite(norm):
+            clipping = config.max_grad_norm / max(norm, config.max_grad_norm)
+            torch._foreach_mul_(self.gradients, clipping / denominator)
+            self._apply(lr, config.weight_decay, dimensions=2)
+            self._apply(lr, 0.0, dimensions=1)
+            torch._foreach_copy_(self._parameters, self._masters)
+            self._updates += 1
+        torch._foreach_zero_(self.gradients)
+        return Update(norm, lr, applied)
+
+    def _apply(self, lr: float, weight_decay: float, dimensions: int) -> None:
+        masters, gradients, means, squares, counts = (
+            [
+                tensor
+                for tensor, master in zip(column, self._masters, strict=True)
+                if master.ndim == dimensions
+            ]
+            for column in (self._masters, self.gradients, self._means, self._squares, self._counts)
+        )
+        beta1, beta2 = self._config.betas
+        adamw(
+            masters, gradients, means, squares, [], counts,
+            lr=lr, beta1=beta1, beta2=beta2, eps=_EPS, weight_decay=weight_decay,
+            fused=True, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    """Each gradient joins its fp32 sum as soon as it exists, so none is ever summed in bf16."""
+    assert parameter.grad is not None
+    total += parameter.grad
+    parameter.grad = None
