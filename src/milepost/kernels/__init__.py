@@ -19,6 +19,12 @@ __all__ = [
 ]
 
 
+# MKL picks a function's implementation on its first call. When threads make that call together, one of them
+# can get a version that is off by thousands of ulps (pytorch/pytorch#188792), so make it here, on one thread.
+for _function in (torch.exp, torch.cos, torch.sin):
+    _function(torch.ones(1))
+
+
 def select_kernels(device: torch.device, *, exact: bool = True) -> Kernels:
     """The kernels for a device. Unless `exact`, products may depend on the batch."""
     if device.type == "cuda":

@@ -53,7 +53,7 @@ def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArra
     bits = seeds + positions * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return ((bits ^ (bits >> 31)) >> 11).astype(np.float64) / 2**53
+    return np.asarray((bits ^ (bits >> 31)) >> 11, dtype=np.float64) / 2**53
 
 
 def _likeliest(logits: Tensor, scales: Tensor, normalizers: Tensor, samplings: list[Sampling]) -> list[Ints]:

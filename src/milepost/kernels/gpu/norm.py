@@ -64,11 +64,11 @@ def _backward(
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
-    w = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    inside = column < WIDTH
+    w = tl.load(weight + column, inside, 0.0).to(tl.float32)
     dw = tl.zeros((BLOCK,), tl.float32)
-    for offset in range(ROWS):
-        row = program * ROWS + offset
-        at, inside = row * WIDTH + column, (column < WIDTH) & (row < rows)
+    for offset in range(tl.minimum(ROWS, rows - tl.program_id(0) * ROWS)):
+        at = (program * ROWS + offset) * WIDTH + column
         x = tl.load(total + at, inside, 0.0).to(tl.float32)
         dy = tl.load(normed_grad + at, inside, 0.0).to(tl.float32)
         skipped = tl.load(total_grad + at, inside, 0.0).to(tl.float32)
@@ -77,4 +77,4 @@ def _backward(
         dx = (dunit - unit * (tl.sum(dunit * unit) / WIDTH)) * inverse_rms
         tl.store(grad + at, (dx + skipped).to(grad.dtype.element_ty), inside)
         dw += dy * unit
-    tl.store(weight_grads + program * WIDTH + column, dw, column < WIDTH)
+    tl.store(weight_grads + program * WIDTH + column, dw, inside)

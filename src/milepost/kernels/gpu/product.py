@@ -5,7 +5,7 @@ the batch but the order of summation does not, and each tile is checked for that
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -54,7 +54,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 def _usable_tiles(
     shape: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> tuple[list[_Tile], int]:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     fitting = [
         tile for tile in _TILES[dtype] if tile.shared_bytes(dtype) <= gpu.shared_memory_per_block_optin
     ]

@@ -96,17 +96,17 @@ def _backward(
     program = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     lane = tl.arange(0, HALF_BLOCK)[None, :]
-    in_row = (head < HEADS) & (lane < HALF)
+    inside = (head < HEADS) & (lane < HALF)
     is_value = head >= QUERY_HEADS + KEY_HEADS
     dw1, dw2 = tl.zeros((HEAD_BLOCK, HALF_BLOCK), tl.float32), tl.zeros((HEAD_BLOCK, HALF_BLOCK), tl.float32)
     if norm is not None:
-        w1, w2 = _load_halves(norm + tl.where(head < QUERY_HEADS, 0, 2 * HALF) + lane, in_row, HALF)
+        w1, w2 = _load_halves(norm + tl.where(head < QUERY_HEADS, 0, 2 * HALF) + lane, inside, HALF)
 
-    for offset in range(ROWS):
+    for offset in range(tl.minimum(ROWS, rows - tl.program_id(0) * ROWS)):
         row = program * ROWS + offset
-        at, inside = (row * HEADS + head) * (2 * HALF) + lane, in_row & (row < rows)
+        at = (row * HEADS + head) * (2 * HALF) + lane
         dz1, dz2 = _load_halves(result_grad + at, inside, HALF)
-        cos, sin = _load_halves(rotations + row * (2 * HALF) + lane, (lane < HALF) & (row < rows), HALF)
+        cos, sin = _load_halves(rotations + row * (2 * HALF) + lane, lane < HALF, HALF)
         d1, d2 = dz1 * cos + dz2 * sin, dz2 * cos - dz1 * sin
         if norm is not None:
             x1, x2 = _load_halves(qkv + at, inside, HALF)
@@ -119,4 +119,4 @@ def _backward(
         _store_halves(grad + at, tl.where(is_value, dz1, d1), tl.where(is_value, dz2, d2), inside, HALF)
 
     if norm is not None:
-        _store_halves(norm_grads + (program * HEADS + head) * (2 * HALF) + lane, dw1, dw2, in_row, HALF)
+        _store_halves(norm_grads + (program * HEADS + head) * (2 * HALF) + lane, dw1, dw2, inside, HALF)

@@ -76,4 +76,4 @@ class TiledAttention:
         ages = tiles.positions.repeat_interleave(self._group, dim=1)[:, None, :, None] - torch.arange(keys)
         visible = (ages >= 0) if window is None else (ages >= 0) & (ages < window)
         result = F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
-        return result.unflatten(2, (_TILE, self._group)).transpose(1, 2).reshape(-1, heads, dim)
+        return torch.unflatten(result, 2, (_TILE, self._group)).transpose(1, 2).reshape(-1, heads, dim)

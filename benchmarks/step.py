@@ -1,0 +1,21 @@
+"""One whole GRPO step on a GPU: Qwen3-0.6B's shape, 32 prompts x 8 samples, 512 + 256 tokens."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.compare import compare
+from benchmarks.workloads import SMOLLM2, save_random_qwen3, write_random_prompts
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--tokenizer", default=SMOLLM2, help="a hub name or folder")
+parser.add_argument("--peer-steps", type=int, default=5, help="0 leaves TRL out")
+arguments = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as scratch:
+    folder = Path(scratch)
+    tokenizer = save_random_qwen3(folder / "model", arguments.tokenizer)
+    write_random_prompts(folder / "prompts.jsonl", tokenizer, count=512, tokens=512)
+    overrides = [f"model.path={folder / 'model'}", f"data.path={folder / 'prompts.jsonl'}"]
+    peers = {"TRL": ["--sequences-per-microbatch=16"]}
+    compare(Path(__file__).with_suffix(".toml"), overrides, folder, arguments.peer_steps, peers)

@@ -1,0 +1,50 @@
+"""Random models of real shapes, and a reward that trains every group."""
+
+import json
+import random
+import zlib
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN3_0_6B = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "tie_word_embeddings": True,
+}
+
+
+def save_random_qwen3(folder, tokenizer_name):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = Qwen3Config(**QWEN3_0_6B, eos_token_id=tokenizer.eos_token_id)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return tokenizer
+
+
+def write_random_prompts(path, tokenizer, count, tokens):
+    """Unrelated prompts of exactly this many tokens."""
+    words = [
+        word
+        for word in (tokenizer.decode([n]) for n in range(1000, 3000))
+        if word[0] == " " and word[1:].isalpha()
+    ]
+    rng = random.Random(0)
+    prompts = ["".join(rng.choices(words, k=tokens)) for _ in range(count)]
+    assert {len(ids) for ids in tokenizer(prompts)["input_ids"]} == {tokens}
+    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+def random_reward(episode):
+    return zlib.crc32(episode.text.encode()) / 2**32

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from milepost.algorithms import group_advantages
+from milepost.config import AlgorithmConfig
+from milepost.trace import Episode, Example, Group, Score, Trace
+
+
+def advantages(rewards, scale=True):
+    episodes = [
+        Episode(str(n), Example("", []), Trace(()), "", "stop", Score(r)) for n, r in enumerate(rewards)
+    ]
+    found = group_advantages([Group("", tuple(episodes))], AlgorithmConfig(scale_advantages=scale))
+    return [found.get(episode.id) for episode in episodes]
+
+
+def test_advantages_are_standard_scores():
+    rewards = np.array([0.0, 1.0, 1.0, 3.5])
+    assert advantages(rewards.tolist()) == pytest.approx((rewards - rewards.mean()) / rewards.std(ddof=1))
+
+
+@pytest.mark.parametrize(
+    "rewards", [[0.7] * 7, [0.1 + 0.2, 0.3], [0.7, float(np.float32(0.7))], [0.1 + 0.2 - 0.3, 0.0], [0.9]]
+)
+def test_rounding_residue_is_no_advantage(rewards):
+    assert advantages(rewards) == [0.0] * len(rewards)
+
+
+def test_one_outlier_stays_of_order_one():
+    assert advantages([0.95] * 7 + [0.35]) == pytest.approx([8**-0.5] * 7 + [-7 * 8**-0.5])
+
+
+def test_an_unscored_episode_is_left_out():
+    assert advantages([1.0, None, 0.0, None], scale=False) == [0.5, None, -0.5, None]
+    assert advantages([None, None]) == [None, None]

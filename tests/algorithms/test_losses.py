@@ -1,0 +1,52 @@
+import math
+
+import pytest
+import torch
+
+from milepost.algorithms import clipped_policy_loss
+from milepost.config import AlgorithmConfig
+from milepost.models import TokenScores
+
+
+def loss_and_gradient(logprobs, config, **inputs):
+    logprobs = torch.as_tensor(logprobs).clone().requires_grad_()
+    columns = {name: torch.as_tensor(values) for name, values in inputs.items()}
+    sums = clipped_policy_loss(config, TokenScores(logprobs, torch.zeros_like(logprobs)), columns)
+    return sums, torch.autograd.grad(sums["loss"], logprobs)[0]
+
+
+def test_the_loss_is_the_published_formula():
+    torch.manual_seed(0)
+    logprobs, start, reference, advantages = torch.randn(4, 500)
+    config = AlgorithmConfig(clip_low=0.1, clip_high=0.4, kl_coef=0.3)
+    sums, gradient = loss_and_gradient(
+        logprobs, config, advantages=advantages, start_logprobs=start, reference_logprobs=reference
+    )
+
+    ratio, q = (logprobs.requires_grad_() - start).exp(), (reference - logprobs).exp()
+    expected = (
+        -torch.minimum(ratio * advantages, ratio.clamp(0.9, 1.4) * advantages) + 0.3 * (q - q.log() - 1)
+    ).sum()
+    torch.testing.assert_close(sums["loss"], expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected, logprobs)[0])
+
+
+def test_on_policy_the_gradient_is_the_advantage():
+    sums, gradient = loss_and_gradient(
+        [-1.0, -9.0], AlgorithmConfig(clip_low=0, clip_high=0), advantages=[2.0, -3.0]
+    )
+    assert (gradient.tolist(), sums["clip_rate"]) == ([-2.0, 3.0], 0)
+
+
+@pytest.mark.parametrize("advantage", [1.0, -1.0, 0.0])
+def test_an_extreme_ratio_stays_finite(advantage):
+    old = [-200.0, -0.1]
+    sums, gradient = loss_and_gradient(
+        old[::-1],
+        AlgorithmConfig(kl_coef=0.1),
+        advantages=[advantage] * 2,
+        start_logprobs=old,
+        reference_logprobs=old,
+    )
+    assert math.isfinite(sums["loss"].item())
+    assert gradient.isfinite().all()

@@ -1,0 +1,62 @@
+"""The scheduler against a cache that holds, in place of keys and values, what they were computed from."""
+
+import numpy as np
+import pytest
+
+from milepost.engines.native.pages import PAGE_TOKENS, PagePool
+from milepost.engines.native.scheduler import Scheduler
+from milepost.engines.native.sequence import Sequence
+from tests.support.models import request
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
+    rng = np.random.default_rng(seed)
+    pool = PagePool(int(rng.integers(8, 40)))
+    max_running, prefill_tokens = int(rng.integers(1, 12)), int(rng.integers(1, 80))
+    scheduler, cache, live = Scheduler(pool, max_running, prefill_tokens), {}, []
+    opening = rng.integers(0, 2, 80)
+
+    def cells(sequence, start, end):
+        for position in range(start, end):
+            page, offset = divmod(position, PAGE_TOKENS)
+            yield (sequence.pages[page], offset), (scheduler.version, sequence.tokens[: position + 1])
+
+    for turn in range(20_000):
+        if turn < 100 and rng.random() < 0.15:
+            prompt = [
+                *opening[: rng.choice([16, 32, rng.integers(1, 80)])],
+                *rng.integers(0, 2, rng.integers(0, 2)),
+            ]
+            for _ in range(rng.integers(1, 5)):
+                live.append(Sequence(request(prompt, max_new_tokens=int(rng.integers(1, 45)))))
+                scheduler.add(live[-1])
+        if turn < 200 and rng.random() < 0.02:
+            scheduler.change_version(scheduler.version + 1)
+        if live and rng.random() < 0.02:
+            scheduler.remove(live.pop(rng.integers(len(live))))
+        if not live:
+            if turn >= 100:
+                break
+            continue
+
+        batch = scheduler.next_batch()
+        assert 0 < batch.rows <= max_running + prefill_tokens
+        assert sum(bool(sequence.pages) for sequence in live) <= max_running
+        rows = [cell for chunk in batch.chunks for cell in cells(*chunk)]
+        assert len(dict(rows)) == batch.rows
+        assert all(end > start for _, start, end in batch.chunks)
+        cache.update(rows)
+        for sequence, _, end in batch.chunks:
+            assert all(cache[slot] == content for slot, content in cells(sequence, 0, end))
+        for source, target in batch.page_copies:
+            cache.update({(target, n): cache.get((source, n)) for n in range(PAGE_TOKENS)})
+        for sequence, row in zip(batch.drawing, batch.drawing_rows, strict=True):
+            assert rows[row][1] == (scheduler.version, sequence.tokens)
+            sequence.append(int(rng.integers(0, 2)), 0.0, scheduler.version, None)
+            if sequence.finish(str):
+                scheduler.remove(sequence)
+                live.remove(sequence)
+
+    assert not live
+    assert pool.free == pool.size

@@ -1,0 +1,103 @@
+"""Each Triton kernel against its plain counterpart: on a GPU, or else in Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from milepost.kernels.plain import KERNELS as PLAIN
+from milepost.trainers.packing import pack
+from tests.support.models import CPU, random_traces, relative_error
+
+gpu = pytest.importorskip("milepost.kernels.gpu", reason="needs Triton")
+TRITON = gpu.KERNELS
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+
+
+# The interpreter's bf16 products are wrong.
+@pytest.fixture(
+    params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"]
+)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def assert_same_function(function, dtype, *shapes):
+    """`function(kernels, *tensors)` returns a tuple. Values and gradients must agree."""
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    results = []
+    for kernels, device, kind in [(TRITON, DEVICE, dtype), (PLAIN, CPU, torch.float32)]:
+        leaves = [x.to(device, kind, copy=True).requires_grad_() for x in inputs]
+        outputs = function(kernels, *leaves)
+        generator = torch.Generator().manual_seed(1)
+        grads = [torch.randn(y.shape, generator=generator).to(dtype).to(y) for y in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, grads)])
+    for actual, expected in zip(*results, strict=True):
+        assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 40, 128), (700, 300, 72)])
+def test_every_product_tile(dtype, rows, columns, depth):
+    x, weight = torch.randn(rows, depth).to(DEVICE, dtype), torch.randn(columns, depth).to(DEVICE, dtype)
+    for tile in gpu.product._TILES[dtype]:
+        assert (
+            relative_error(gpu.product.multiply(tile, x, weight), x.double() @ weight.double().T)
+            < TOLERANCE[dtype]
+        )
+
+
+def test_add_norm(dtype):
+    assert_same_function(lambda k, a, b, w: k.add_norm(a, b, w, 1e-2), dtype, (37, 72), (37, 72), (72,))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("query_heads", "key_heads", "dim"), [(4, 2, 32), (14, 2, 24)])
+def test_rotate(dtype, normed, query_heads, key_heads, dim):
+    rotations = torch.randn(19, dim)
+
+    def rotate(kernels, qkv, norm=None):
+        return (kernels.rotate(qkv, rotations.to(qkv.device), query_heads, norm, 1e-2),)
+
+    assert_same_function(rotate, dtype, (19, query_heads + 2 * key_heads, dim), *[(2 * dim,)] * normed)
+
+
+def test_swiglu(dtype):
+    assert_same_function(lambda kernels, x: (kernels.swiglu(x),), dtype, (5, 2 * 1100))
+
+
+@pytest.mark.parametrize(("group", "dim", "window"), [(2, 32, None), (3, 24, 50), (1, 32, 7)])
+def test_attention_over_a_tree(dtype, group, dim, window):
+    (batch,) = pack(random_traces(np.random.default_rng(group), roots=2, longest=70), 10**6)
+
+    def attend(kernels, qkv):
+        attention = kernels.plan_attention(batch.segments, group, qkv.device)
+        return (attention(*qkv.split([2 * group, 4], dim=1), window),)
+
+    assert_same_function(attend, dtype, (len(batch.tokens), 2 * group + 4, dim))
+
+
+def test_vocabulary_operations(dtype):
+    rows, size = 24, 9001
+    logits = (3 * torch.randn(rows, size)).to(dtype)
+    logits[::2, :5000] = logits[1::4, 17:] = -torch.inf
+    scales, uniforms = torch.rand(rows) + 0.5, torch.rand(rows, dtype=torch.float64)
+    uniforms[:2], uniforms[2:4] = 0, 1 - 2**-53
+
+    def call(name, *arguments):
+        actual = getattr(TRITON, name)(*(x.to(DEVICE, copy=True) for x in arguments))
+        return actual, getattr(PLAIN, name)(*(x.clone() for x in arguments))
+
+    actual, (normalizers, entropies) = call("normalize", logits, scales)
+    torch.testing.assert_close(actual, (normalizers, entropies), check_device=False, atol=2e-5, rtol=0)
+
+    actual, tokens = call("draw", logits, scales, normalizers, uniforms)
+    assert actual[4:].tolist() == tokens[4:].tolist()
+    for ids in (actual.cpu(), tokens):
+        assert logits[range(rows), ids].isfinite().all()
+
+    grads = torch.randn(2, rows)
+    assert (
+        relative_error(*call("logit_gradient", logits, scales, normalizers, entropies, tokens, *grads))
+        < TOLERANCE[dtype]
+    )

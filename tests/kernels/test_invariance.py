@@ -1,0 +1,38 @@
+"""The first rung of exactness: an operation gives a row the same bits in any batch."""
+
+import pytest
+import torch
+
+from milepost.kernels import select_kernels
+from milepost.kernels.products import agreeing_tiles
+from tests.support.models import CPU
+
+ROWS = 700
+OPERATIONS = {
+    "product": lambda k, x, w: k.product(x, w),
+    "add_norm": lambda k, x, w: k.add_norm(x, x * 0.5, w[0], 1e-6)[0],
+    "rotate": lambda k, x, w: k.rotate(x.unflatten(1, (-1, 32)), x[:, :32].float(), 7, w[0, :64], 1e-6),
+    "swiglu": lambda k, x, w: k.swiglu(x[:, :74]),
+    "normalize": lambda k, x, w: k.normalize(x.repeat(1, 12), x[:, 0].float().abs())[0],
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_row_does_not_depend_on_its_batch(name, device, dtype):
+    torch.manual_seed(0)
+    x, weight = torch.randn(ROWS, 3104).to(device, dtype), torch.randn(1024, 3104).to(device, dtype)
+    kernels = select_kernels(device)
+    whole = OPERATIONS[name](kernels, x, weight)
+    for count in (1, 2, 7, 16, 17, 33, 64, 100, 257):
+        assert torch.equal(OPERATIONS[name](kernels, x[5 : 5 + count].clone(), weight), whole[5 : 5 + count])
+
+
+def test_the_probe_sees_a_changed_order_of_summation_even_in_bf16():
+    def multiply(tile, row, weight):
+        terms = row.float() * weight.float()
+        halves = terms[:, :100].sum(1) + terms[:, 100:].sum(1)
+        rows = {"split": [halves, halves], "uneven": [terms.sum(1), halves]}.get(tile, [terms.sum(1)] * 2)
+        return torch.stack(rows).bfloat16()
+
+    tiles = agreeing_tiles(["split", "small", "uneven", "large"], multiply, (8, 256), torch.bfloat16, CPU)
+    assert tiles == ["small", "large"]

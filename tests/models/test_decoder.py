@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.support.models import (
+    all_logits,
+    load_decoder,
+    load_reference,
+    random_tokens,
+    relative_error,
+    save_model,
+)
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 128}
+VARIANTS = {
+    "llama": ("llama", {"tie_word_embeddings": False}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "llama3 rope": (
+        "llama",
+        rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    ),
+    "linear rope": ("llama", rope("linear", factor=4.0)),
+    "dynamic rope": ("llama", rope("dynamic", factor=4.0)),
+    "longrope": (
+        "llama",
+        rope("longrope", factor=4.0, short_factor=[1.5] * 16, long_factor=[4.0] * 16, **ORIGINAL),
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "tie_word_embeddings": False}),
+    "mistral with a window": ("mistral", {"sliding_window": 20}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 with a late window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {}),
+    "qwen3 with yarn": ("qwen3", rope("yarn", factor=4.0, **ORIGINAL) | {"attention_bias": True}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(variant, device, tmp_path):
+    family, settings = VARIANTS[variant]
+    save_model(tmp_path, family, **settings)
+    tokens = random_tokens(np.random.default_rng(0), 120)
+    expected = load_reference(tmp_path)(torch.tensor(tokens).long()[None]).logits[0]
+
+    assert relative_error(all_logits(load_decoder(tmp_path, device), tokens), expected) < 1e-5
+    assert relative_error(all_logits(load_decoder(tmp_path, device, torch.bfloat16), tokens), expected) < 3e-2
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), "missing, such as model.norm.weight"),
+        (lambda weights: weights.update(extra=torch.zeros(1)), "extra is unknown"),
+        (lambda weights: weights.update({"model.norm.weight": torch.zeros(1)}), r"is \[1\], not \[64\]"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tiny, damage, complaint):
+    model = load_decoder(tiny)
+    weights = model.named_weights()
+    damage(weights)
+    with pytest.raises(ValueError, match=complaint):
+        model.load_weights(weights.items())

@@ -1,0 +1,80 @@
+import math
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from milepost.kernels import select_kernels
+from milepost.models import Distributions, head, score_tokens
+from tests.support.models import CPU, relative_error
+
+
+def head_only(weight):
+    return SimpleNamespace(
+        head=weight, device=weight.device, dtype=weight.dtype, kernels=select_kernels(weight.device)
+    )
+
+
+def test_temperature_divides_the_logits():
+    model = head_only(torch.tensor([[0.0, 0.0], [math.log(2), 0.0]]))
+    scores = score_tokens(
+        model, torch.tensor([[1.0, 0.0]]), torch.tensor([1]), Distributions.of([0.5], [None], CPU)
+    )
+    assert scores.logprobs.item() == pytest.approx(math.log(0.8))
+
+
+def test_chunks_give_the_values_and_gradients_of_whole_logits(device, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_BYTES, device.type, 8 * 300 * 4)
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16, device=device, requires_grad=True) for rows in (37, 300))
+    tokens, temperatures = torch.randint(3, 300, (37,), device=device), (torch.rand(37) + 0.5).tolist()
+    kept = [np.int32([token, 0, 1, 2]) if row % 3 else None for row, token in enumerate(tokens.tolist())]
+    scores = score_tokens(head_only(weight), hidden, tokens, Distributions.of(temperatures, kept, device))
+
+    banned = torch.tensor(
+        [[ids is not None and n not in ids for n in range(300)] for ids in kept], device=device
+    )
+    logits = hidden.double() @ weight.double().T / torch.tensor(temperatures, device=device)[:, None]
+    whole = torch.distributions.Categorical(logits=logits.masked_fill(banned, -1e4))
+    expected = (whole.log_prob(tokens), whole.entropy())
+    grads = list(torch.randn(2, 37, device=device))
+
+    actual = [*scores, *torch.autograd.grad(scores, (hidden, weight), grads)]
+    wanted = [*expected, *torch.autograd.grad(expected, (hidden, weight), grads)]
+    assert max(map(relative_error, actual, wanted)) < 1e-5
+
+
+class PeakBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.live.update(x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+def test_peak_memory_follows_the_chunk_and_not_the_token_count(monkeypatch):
+    tokens, vocab = 2048, 4096
+    hidden, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (tokens, vocab))
+    distributions = Distributions.of([1.0] * tokens, [None] * tokens, CPU)
+    select_kernels(CPU).product(
+        hidden.detach(), weight.detach()
+    )  # The one-time probe is not the loss's memory.
+
+    def peak(chunk_rows):
+        monkeypatch.setitem(head.CHUNK_BYTES, "cpu", chunk_rows * vocab * 4)
+        with PeakBytes() as meter:
+            score_tokens(
+                head_only(weight), hidden, torch.zeros(tokens).long(), distributions
+            ).logprobs.sum().backward()
+        return meter.peak
+
+    assert peak(32) < tokens * vocab * 4 / 8
+    assert peak(128) > 3 * peak(32)

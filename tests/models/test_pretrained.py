@@ -1,0 +1,99 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from milepost.errors import InputError
+from milepost.models import Pretrained
+from tests.support.models import EOS, load_decoder, load_reference
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit(path, **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value != "absent"}))
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"), [([EOS, 106], {EOS, 106}), (106, {EOS, 106}), (None, {EOS}), ("absent", {EOS})]
+)
+def test_every_end_token_is_known(folder, listed, expected):
+    edit(folder / "generation_config.json", eos_token_id=listed)
+    edit(folder / "config.json", eos_token_id=None)
+    assert Pretrained(str(folder)).stop_tokens == expected
+
+
+def test_sharded_weights_load(tiny, folder):
+    (folder / "model.safetensors").unlink()
+    load_reference(tiny).save_pretrained(folder, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    torch.testing.assert_close(
+        load_decoder(folder).named_weights(), load_decoder(tiny).named_weights(), rtol=0, atol=0
+    )
+
+
+def test_a_tied_head_may_be_stored_too_but_must_equal_the_embedding(folder):
+    weights = load_file(folder / "model.safetensors")
+    embedding = weights["model.embed_tokens.weight"].clone()
+    weights = {name: weight.clone() for name, weight in weights.items()}
+    save_file(weights | {"lm_head.weight": embedding}, folder / "model.safetensors")
+    assert torch.equal(load_decoder(folder).head, embedding)
+
+    save_file(weights | {"lm_head.weight": embedding + 1}, folder / "model.safetensors")
+    with pytest.raises(InputError, match="tie_word_embeddings"):
+        load_decoder(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'; supported: llama, mistral, qwen2, qwen3"),
+        ({"hidden_act": "gelu"}, "activation is 'gelu'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "RoPE scaling"),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+            "a part",
+        ),
+    ],
+)
+def test_an_unsupported_model_is_refused_without_its_weights(folder, changes, complaint):
+    (folder / "model.safetensors").unlink()
+    edit(folder / "config.json", **changes)
+    with pytest.raises(InputError, match=complaint):
+        Pretrained(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "damaged"),
+        (lambda folder: edit(folder / "config.json", intermediate_size=8), "do not fit"),
+        (shutil.rmtree, "not a folder"),
+    ],
+)
+def test_a_damaged_folder_is_named(folder, damage, complaint):
+    damage(folder)
+    with pytest.raises(InputError, match=complaint):
+        load_decoder(folder)
+
+
+def test_scaled_rope_decides_the_context(folder):
+    def context(**rope):
+        edit(folder / "config.json", rope_parameters={"rope_theta": 1e4, "factor": 4.0, **rope})
+        return Pretrained(str(folder)).architecture.context_tokens
+
+    assert context(rope_type="yarn", original_max_position_embeddings=512) == 2048
+    assert context(rope_type="dynamic") == 512
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    assert context(rope_type="longrope", original_max_position_embeddings=128, **factors) == 128

@@ -1,0 +1,64 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from milepost.config import AlgorithmConfig
+from milepost.observe.metrics import step_metrics
+from milepost.schedule import Learner, learner
+from milepost.trace import Episode, Example, Group, Score, Span, Trace, Usage
+from tests.support.models import make_trainer, sampled_span
+
+NAMES = itertools.count()
+
+
+def group(*replies):
+    """Each reply is (reward, the token count of each of its branches)."""
+    root = Span(np.int32([5, 6, 7]))
+    episodes = []
+    for reward, lengths in replies:
+        trace = Trace(tuple(sampled_span([9] * length, root) for length in lengths))
+        episodes.append(
+            Episode(str(next(NAMES)), Example("", []), trace, "", "stop", Score(reward), Usage(3))
+        )
+    return Group(str(next(NAMES)), tuple(episodes))
+
+
+def learn(tiny, groups, **settings):
+    lesson = Learner(make_trainer(tiny, **settings), AlgorithmConfig(scale_advantages=False), 1).learn(groups)
+    return lesson, step_metrics(0, groups, lesson)
+
+
+def use_loss(monkeypatch, per_token):
+    def loss(config, scores, inputs):
+        return {
+            "loss": (
+                per_token(inputs["advantages"]) * (scores.logprobs - scores.logprobs.detach()).exp()
+            ).sum()
+        }
+
+    monkeypatch.setattr(learner, "clipped_policy_loss", loss)
+
+
+def test_the_loss_is_a_mean_over_tokens_however_the_batch_is_cut(tiny, monkeypatch):
+    use_loss(monkeypatch, lambda advantages: 4.0 * (advantages > 0))
+    groups = [group((1.0, [1]), (0.0, [3])), group((None, [2]), (None, [2]))]
+    whole, cut = (learn(tiny, groups, tokens_per_microbatch=budget)[1] for budget in (100, 4))
+    assert cut["train/computed_tokens"] > whole["train/computed_tokens"]
+    assert whole["loss"] == cut["loss"] == 1.0
+    assert whole["grad_norm"] == pytest.approx(cut["grad_norm"], rel=1e-6)
+
+
+def test_unscored_tokens_leave_the_denominator_but_not_the_throughput(tiny, monkeypatch):
+    use_loss(monkeypatch, lambda advantages: 1.0)
+    _, metrics = learn(tiny, [group((1.0, [2]), (None, [6]))])
+    assert (metrics["loss"], metrics["reply/tokens"]) == (1.0, 8)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_credit_goes_by_group_and_episode_and_not_by_row(tiny, monkeypatch, order):
+    seen = []
+    use_loss(monkeypatch, lambda advantages: seen.extend(advantages.tolist()) or 1.0)
+    groups = [group(*[(1.0, [1, 1, 1]), (0.0, [1])][::order]), group((5.0, [1]), (5.0, [1]))]
+    learn(tiny, groups[::order])
+    assert seen == [0.5, 0.5, 0.5, -0.5, 0.0, 0.0][::order]

@@ -1,0 +1,157 @@
+"""Small random models as Hugging Face folders, and our parts built on them."""
+
+import asyncio
+from functools import partial
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from milepost.config import RolloutConfig, TrainConfig
+from milepost.engines import Request, Sampling
+from milepost.engines.native import NativeEngine
+from milepost.kernels import Segments, select_kernels
+from milepost.models import Decoder, Pretrained
+from milepost.sessions import decode_reply
+from milepost.trace import Sampled, Span, Trace
+from milepost.trainers import DeviceTrainer
+
+CPU = torch.device("cpu")
+BOS, EOS = 0, 1
+VOCAB = 272
+"""The tokenizer has 258 ids, so the head is padded, as real ones are."""
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ cue | default('>') }}"
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def byte_tokenizer(template=TEMPLATE, bos="<s>"):
+    """One token per byte. It adds a BOS, and pads with its EOS."""
+    pieces = [bos, "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"{bos} $A", special_tokens=[(bos, BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=bos, eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def save_model(folder, family="qwen3", seed=0, **settings):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
+    with torch.no_grad():
+        # Norms start at 1 and biases at 0, where mixing them up would not show.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_reference(folder, device=CPU, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+
+
+def load_decoder(folder, device=CPU, dtype=torch.float32):
+    pretrained = Pretrained(str(folder))
+    model = Decoder(pretrained.architecture, select_kernels(device), dtype, device)
+    pretrained.load_into(model)
+    return model
+
+
+@torch.no_grad()
+def all_logits(model, tokens):
+    length, zero = np.int32([len(tokens)]), np.int32([0])
+    attention = model.plan_attention(Segments(length, zero, zero, np.arange(len(tokens), dtype=np.int32), 1))
+    ids = torch.tensor(tokens, device=model.device).long()
+    hidden = model(ids, torch.arange(len(ids), device=model.device), lambda _, *inputs: attention(*inputs))
+    return model.kernels.product(hidden, model.head)
+
+
+def make_trainer(folder, device=CPU, dtype=torch.float32, **settings):
+    return DeviceTrainer(load_decoder(folder, device), dtype, TrainConfig(**{"warmup_steps": 0} | settings))
+
+
+def make_engine(model, **settings):
+    config = RolloutConfig(**{"max_running_requests": 32} | settings)
+    return NativeEngine(model.copy(), config, partial(decode_reply, byte_tokenizer()))
+
+
+def random_tokens(rng, count, vocab=VOCAB):
+    return rng.integers(2, vocab, count).astype(np.int32)
+
+
+def request(prompt, seed=0, max_new_tokens=8, name=None, **sampling):
+    prompt = np.asarray(prompt, dtype=np.int32)
+    return Request(name or f"seed {seed}", prompt, seed, Sampling(max_new_tokens, **sampling))
+
+
+def generate(engine, requests):
+    async def together():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return asyncio.run(together())
+
+
+def sampled_span(tokens, parent, temperature=1.0, kept=None):
+    zeros = np.zeros(len(tokens), dtype=np.int32)
+    sampled = Sampled(zeros.astype(np.float32), zeros, zeros, temperature, kept)
+    return Span(np.asarray(tokens, dtype=np.int32), parent, sampled)
+
+
+def random_traces(rng, roots=3, longest=40, vocab=VOCAB):
+    """Groups of episodes that share a prompt. Some episodes go on through tool results, and branch."""
+
+    def tokens():
+        return random_tokens(rng, rng.choice([1, rng.integers(1, longest)], p=[0.2, 0.8]), vocab)
+
+    def leaves(parent, depth):
+        span = sampled_span(tokens(), parent)
+        branches = rng.integers(0, 3) if depth else 0
+        return [leaf for _ in range(branches) for leaf in leaves(Span(tokens(), span), depth - 1)] or [span]
+
+    prompts = [Span(tokens()) for _ in range(roots)]
+    return [Trace(tuple(leaves(prompt, depth=2))) for prompt in prompts for _ in range(rng.integers(1, 4))]
+
+
+def reference_logprobs(model, traces):
+    """By transformers, one whole sequence at a time, in the trainer's order."""
+    logprobs = []
+    for span, sampled in (pair for trace in traces for pair in trace.sampled_spans()):
+        ids = torch.tensor(np.concatenate([part.tokens for part in span.path()]), device=model.device).long()
+        count = len(span.tokens)
+        logits = model(ids[None, :-1], logits_to_keep=count).logits[0].float() / sampled.temperature
+        logprobs.append(logits.log_softmax(-1).gather(1, ids[-count:, None])[:, 0])
+    return torch.cat(logprobs).cpu()
+
+
+def weighted_loss(scores, inputs):
+    return {"loss": (scores.logprobs * inputs["weights"]).sum()}
+
+
+def named_gradients(trainer):
+    """The optimizer's gradient sums under Hugging Face's names."""
+    holder = trainer.model.copy(torch.float32)
+    for parameter, gradient in zip(holder.parameters(), trainer.optimizer.gradients, strict=True):
+        parameter.data.copy_(gradient)
+    return holder.named_weights()
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double(), expected.detach().to(actual.device).double()
+    return ((actual - expected).norm() / expected.norm()).item()

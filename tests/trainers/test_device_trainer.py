@@ -1,0 +1,143 @@
+import numpy as np
+import pytest
+import torch
+
+from milepost.config import TrainConfig
+from milepost.trace import Span, Trace
+from milepost.trainers import device as device_module
+from milepost.trainers.memory import plan_budget
+from tests.support.models import (
+    load_decoder,
+    load_reference,
+    make_trainer,
+    named_gradients,
+    random_tokens,
+    random_traces,
+    reference_logprobs,
+    relative_error,
+    sampled_span,
+    save_model,
+    weighted_loss,
+)
+
+TRACES = random_traces(np.random.default_rng(0), longest=60)
+WEIGHTS = torch.randn(
+    sum(trace.sampled_tokens for trace in TRACES), generator=torch.Generator().manual_seed(0)
+)
+
+
+def backward(trainer, weights=WEIGHTS):
+    return trainer.forward_backward(TRACES, weighted_loss, {"weights": weights})
+
+
+def snapshot(trainer):
+    return {name: weight.clone() for name, weight in trainer.weights()}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen3", {}), ("qwen2", {"tie_word_embeddings": False}), ("mistral", {"sliding_window": 25})],
+)
+def test_a_packed_tree_has_transformers_logprobs_and_gradients(tmp_path, device, dtype, family, settings):
+    trainer = make_trainer(save_model(tmp_path, family, **settings), device, dtype)
+    reference = load_reference(tmp_path)
+    expected = reference_logprobs(reference, TRACES)
+    (expected * WEIGHTS).sum().backward()
+
+    tolerance = 2e-5 if dtype == torch.float32 else 6e-2
+    assert relative_error(backward(trainer).scores.logprobs, expected) < tolerance / 10
+    gradients = named_gradients(trainer)
+    for name, parameter in reference.named_parameters():
+        assert relative_error(gradients[name], parameter.grad) < tolerance, name
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tokens_per_microbatch": 1}, {"tokens_per_microbatch": 200}, {"recompute_activations": True}],
+)
+def test_results_do_not_depend_on_how_the_batch_is_cut_or_recomputed(tiny, device, settings):
+    whole, cut = make_trainer(tiny, device), make_trainer(tiny, device, **settings)
+    expected, actual = backward(whole), backward(cut)
+    assert torch.equal(actual.scores.logprobs, expected.scores.logprobs)
+    assert actual.sums == pytest.approx(expected.sums, rel=1e-4)
+    assert (actual.rows > expected.rows) == ("tokens_per_microbatch" in settings)
+    assert max(map(relative_error, cut.optimizer.gradients, whole.optimizer.gradients)) < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{}, {"sliding_window": 9}])
+def test_packed_sequences_do_not_see_each_other(tmp_path, device, settings):
+    trainer, rng = make_trainer(save_model(tmp_path, "mistral", **settings), device), np.random.default_rng(0)
+    a, other_a, b, long = (
+        Trace((sampled_span(random_tokens(rng, count - 10), Span(random_tokens(rng, 10))),))
+        for count in (30, 30, 25, 54)
+    )
+    long_alone, b_alone = trainer.forward([long]), trainer.forward([b])
+    assert torch.equal(trainer.forward([a, b])[20:], b_alone)
+    assert torch.equal(trainer.forward([other_a, b])[20:], b_alone)
+    assert torch.equal(trainer.forward([long]), long_alone)
+
+
+def test_updates_are_adamw_with_warm_up_clipping_and_decay(tiny, device):
+    settings = {"lr": 1e-2, "betas": (0.8, 0.9), "weight_decay": 0.5, "max_grad_norm": 2.0, "warmup_steps": 2}
+    trainer, reference = make_trainer(tiny, device, **settings), load_reference(tiny)
+    matrices, vectors = ([p for p in reference.parameters() if p.ndim == n] for n in (2, 1))
+    groups = [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9))
+
+    norms = []
+    for lr, denominator in [(5e-3, 10), (1e-2, 5000), (1e-2, 100)]:
+        backward(trainer)
+        update = trainer.step(denominator)
+        optimizer.zero_grad()
+        ((reference_logprobs(reference, TRACES) * WEIGHTS).sum() / denominator).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(reference.parameters(), 2.0).item())
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        assert update == (pytest.approx(norms[-1], rel=1e-3), lr, True)
+    assert min(norms) < 2.0 < max(norms)
+    for name, weight in trainer.weights():
+        assert relative_error(weight, reference.get_parameter(name)) < 1e-3, name
+
+
+def test_updates_too_small_for_bf16_add_up_in_the_master_weights(tiny):
+    trainer = make_trainer(tiny, dtype=torch.bfloat16, lr=5e-4)
+    before = trainer.model.norm.detach().clone()
+    assert torch.equal(before + 5e-4, before)
+    for _ in range(20):
+        (-trainer.model.norm.sum()).backward()
+        trainer.step(1)
+    assert (trainer.model.norm > before).all()
+
+
+def test_a_non_finite_gradient_leaves_weights_and_optimizer_unchanged(tiny, device, dtype):
+    hit, spared = (make_trainer(tiny, device, dtype, lr=1e-2, warmup_steps=3) for _ in range(2))
+    before = snapshot(hit)
+    backward(hit, WEIGHTS.index_fill(0, torch.tensor(3), torch.nan))
+    assert not hit.step(1).applied
+    torch.testing.assert_close(snapshot(hit), before, rtol=0, atol=0)
+
+    for trainer in (hit, spared):
+        backward(trainer)
+        assert trainer.step(1).applied
+    torch.testing.assert_close(snapshot(hit), snapshot(spared), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("free_bytes", "setting", "passes"),
+    [(2**34, None, 1), (2**20, None, 2), (2**34, True, 2), (2**20, False, 1)],
+)
+def test_layers_are_recomputed_when_memory_is_short_or_when_asked(
+    tiny, monkeypatch, free_bytes, setting, passes
+):
+    monkeypatch.setattr(device_module, "free_bytes", lambda device: free_bytes)
+    trainer, calls = make_trainer(tiny, tokens_per_microbatch=10**6, recompute_activations=setting), []
+    trainer.model.layers[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    backward(trainer)
+    assert len(calls) == passes
+
+
+def test_the_micro_batch_follows_free_memory(tiny):
+    model = load_decoder(tiny)
+    small, large, vast = (plan_budget(model, TrainConfig(), free).tokens for free in (2e8, 2.5e8, 1e12))
+    assert 1 < small < large < vast
