@@ -24,7 +24,7 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 def linear(x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """`product(x, weight)`, with gradients."""
-    result: Tensor = _Linear.apply(x, weight, product)
+    result: Tensor = _Linear.apply(x, weight, product) if torch.is_grad_enabled() else product(x, weight)
     return result
 
 

@@ -8,13 +8,14 @@ import triton
 from torch import Tensor
 
 from milepost.kernels.gpu import attention_kernels
+from milepost.kernels.gpu.limits import shared_memory_bytes
 from milepost.kernels.protocol import Segments, enumerate_runs
 from milepost.trace import Ints
 
 _KEYS = 64
 _NO_WINDOW = 2**30
 _FORWARD = {"num_warps": 4, "num_stages": 3}
-_QUERY_GRADIENT = {"num_warps": 4, "num_stages": 3}
+_QUERY_GRADIENT = {"num_warps": 4, "num_stages": 2}
 _KEY_VALUE_GRADIENT = {"KEYS": 64, "num_warps": 4, "num_stages": 2}
 
 
@@ -97,5 +98,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _fitted(options: dict[str, int], queries: Tensor) -> dict[str, int]:
-    """Heads of more than 256 bytes leave no shared memory for prefetching."""
-    return options if queries.shape[2] * queries.itemsize <= 256 else options | {"num_stages": 1}
+    """Prefetches no further than shared memory allows. A stage holds two blocks, as do the tile's own rows."""
+    stage_bytes = 2 * _KEYS * triton.next_power_of_2(queries.shape[2]) * queries.itemsize
+    stages = shared_memory_bytes(queries.device) // stage_bytes - 1
+    return options | {"num_stages": max(1, min(options["num_stages"], stages))}

@@ -38,12 +38,18 @@ def _open_tile(tiles, window, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.
 
 
 @triton.jit
+def _load_pages(pages, page_bits, start, key_end, KEYS: tl.constexpr):
+    """Called one block ahead: Triton prefetches keys well only when it already has their addresses."""
+    return tl.load(pages + (tl.minimum(start + tl.arange(0, KEYS), key_end - 1) >> page_bits))
+
+
+@triton.jit
 def _load_keys_values(
-    keys_values, pages, page_bits, slot_stride, key, key_end,
+    keys_values, page, page_bits, slot_stride, key, key_end,
     KEY_HEADS: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     live = key < key_end
-    slot = (tl.load(pages + (key >> page_bits), live, 0) << page_bits) + (key & ((1 << page_bits) - 1))
+    slot = (page << page_bits) + (key & ((1 << page_bits) - 1))
     offsets = slot.to(tl.int64) * slot_stride + tl.program_id(1) * DIM
     k = _load_heads(keys_values, offsets, live, DIM, LANES)
     return k, _load_heads(keys_values + KEY_HEADS * DIM, offsets, live, DIM, LANES)
@@ -52,9 +58,9 @@ def _load_keys_values(
 @triton.jit
 def _scores(q, k, position, key, window, scale):
     """In base 2, and minus infinity where the key is not visible."""
-    age = position[:, None] - key[None, :]
+    age = (position[:, None] - key[None, :]).to(tl.uint32)  # A key in the future wraps round to very old.
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
-    return tl.where((age >= 0) & (age < window), scores, float("-inf"))
+    return tl.where(age < tl.cast(window, tl.uint32), scores, float("-inf"))
 
 
 @triton.jit(do_not_specialize=["page_bits", "window"])
@@ -68,10 +74,12 @@ def attend(
     q = _load_heads(queries, row * query_stride + head * DIM, live, DIM, LANES)
     top, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, LANES), tl.float32)
+    next_page = _load_pages(table + table_start, page_bits, first_key, key_end, KEYS)
     for start in range(first_key, key_end, KEYS):
-        key = start + tl.arange(0, KEYS)
+        key, page = start + tl.arange(0, KEYS), next_page
+        next_page = _load_pages(table + table_start, page_bits, start + KEYS, key_end, KEYS)
         k, v = _load_keys_values(
-            keys_values, table + table_start, page_bits, slot_stride, key, key_end, KEY_HEADS, DIM, LANES
+            keys_values, page, page_bits, slot_stride, key, key_end, KEY_HEADS, DIM, LANES
         )
         scores = _scores(q, k, position, key, window, scale)
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -100,10 +108,12 @@ def query_gradient(
     tl.store(baselines + at, baseline, live)
     normalizer = tl.load(normalizers + at, live, 0.0)
     dq = tl.zeros((ROWS, LANES), tl.float32)
+    next_page = _load_pages(table + table_start, page_bits, first_key, key_end, KEYS)
     for start in range(first_key, key_end, KEYS):
-        key = start + tl.arange(0, KEYS)
+        key, page = start + tl.arange(0, KEYS), next_page
+        next_page = _load_pages(table + table_start, page_bits, start + KEYS, key_end, KEYS)
         k, v = _load_keys_values(
-            keys_values, table + table_start, page_bits, slot_stride, key, key_end, KEY_HEADS, DIM, LANES
+            keys_values, page, page_bits, slot_stride, key, key_end, KEY_HEADS, DIM, LANES
         )
         weights = tl.exp2(_scores(q, k, position, key, window, scale) - normalizer[:, None])
         dscores = weights * (tl.dot(dy, tl.trans(v), input_precision="ieee") - baseline[:, None])

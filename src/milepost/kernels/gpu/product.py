@@ -5,7 +5,7 @@ the batch but the order of summation does not, and each tile is checked for that
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from milepost.errors import RunError
+from milepost.kernels.gpu.limits import shared_memory_bytes
 from milepost.kernels.products import agreeing_tiles
 
 
@@ -30,7 +31,6 @@ class _Tile(NamedTuple):
 # Largest first.
 _TILES = {
     torch.bfloat16: (
-        _Tile(128, 256, 64, 8, 3),
         _Tile(128, 128, 64, 8, 3),
         _Tile(64, 128, 64, 4, 4),
         _Tile(64, 64, 128, 4, 4),
@@ -54,10 +54,8 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 def _usable_tiles(
     shape: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> tuple[list[_Tile], int]:
-    gpu: Any = torch.cuda.get_device_properties(device)
-    fitting = [
-        tile for tile in _TILES[dtype] if tile.shared_bytes(dtype) <= gpu.shared_memory_per_block_optin
-    ]
+    gpu = torch.cuda.get_device_properties(device)
+    fitting = [tile for tile in _TILES[dtype] if tile.shared_bytes(dtype) <= shared_memory_bytes(device)]
     tiles = agreeing_tiles(
         fitting,
         lambda tile, row, weight: multiply(tile, row.repeat(tile.rows, 1), weight),
@@ -97,17 +95,15 @@ def _multiply(
     column = (place // band_height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     inner = tl.arange(0, DEPTH)
 
-    left = x + tl.minimum(row, rows - 1)[:, None] * depth + inner[None, :]
-    right = weight + tl.minimum(column, columns - 1)[None, :] * depth + inner[:, None]
+    left, live_rows = x + row[:, None] * depth + inner[None, :], (row < rows)[:, None]
+    right, live_columns = weight + column[None, :] * depth + inner[:, None], (column < columns)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, depth, DEPTH):
-        if WHOLE_DEPTH:
-            a, b = tl.load(left), tl.load(right)
-        else:
-            inside = start + inner < depth
-            a, b = tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0)
+        inside = inner < DEPTH if WHOLE_DEPTH else start + inner < depth
+        a = tl.load(left, live_rows & inside[None, :], 0.0)
+        b = tl.load(right, live_columns & inside[:, None], 0.0)
         total = tl.dot(a, b, total, input_precision="ieee")
         left += DEPTH
         right += DEPTH
-    wanted = (row < rows)[:, None] & (column < columns)[None, :]
-    tl.store(result + row[:, None] * columns + column[None, :], total.to(result.dtype.element_ty), wanted)
+    at = result + row[:, None] * columns + column[None, :]
+    tl.store(at, total.to(result.dtype.element_ty), live_rows & live_columns)

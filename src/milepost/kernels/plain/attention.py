@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from milepost.kernels.protocol import Segments, enumerate_runs
 
-_TILE = 8
+_TILE = 4
 _KEY_BLOCK = 64
 _KEYS_PER_CALL = 8192
 MAX_SAVED_KEYS = 128

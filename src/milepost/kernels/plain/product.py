@@ -23,8 +23,9 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     results = []
     while rows := len(rest):
         size = _next_tile(sizes, rows)
-        tile, rest = rest[:size], rest[size:]
-        results.append(_multiply(F.pad(tile, (0, 0, 0, size - len(tile))), weight)[:rows])
+        tile = rest[:size] if size <= rows else F.pad(rest, (0, 0, 0, size - rows))
+        results.append(_multiply(tile, weight)[:rows])
+        rest = rest[size:]
     return (results[0] if len(results) == 1 else torch.cat(results)).to(x.dtype)
 
 

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-_LOWEST = torch.finfo(torch.float32).min
+_LOG_OF_ZERO = -1000.0
+"""Its `exp` is 0 too, but unlike minus infinity it can be multiplied by that."""
 
 
 def normalize(logits: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     scaled = logits * scales[:, None]
     # `logsumexp` would divide a lone row among threads. `log_softmax` never does.
-    logprobs = scaled.log_softmax(-1).clamp_(min=_LOWEST)
+    logprobs = scaled.log_softmax(-1).clamp_(min=_LOG_OF_ZERO)
     normalizers = scaled.amax(-1) - logprobs.amax(-1)
     return normalizers, -torch.exp(logprobs, out=scaled).mul_(logprobs).sum(-1)
 
@@ -32,7 +33,6 @@ def logit_gradient(
 ) -> Tensor:
     logprobs = logits.float().mul_(scales[:, None]).sub_(normalizers[:, None])
     probabilities = logprobs.exp()
-    logprobs.masked_fill_(probabilities == 0, 0)
-    grads = logprobs.add_(entropies[:, None]).mul_(-entropy_grads[:, None]).sub_(logprob_grads[:, None])
-    grads.mul_(probabilities).scatter_add_(1, tokens[:, None], logprob_grads[:, None])
-    return grads.mul_(scales[:, None]).to(logits.dtype)
+    of_logprobs, of_entropies = (logprob_grads * scales)[:, None], (entropy_grads * scales)[:, None]
+    grads = logprobs.clamp_(min=_LOG_OF_ZERO).add_(entropies[:, None]).mul_(-of_entropies).sub_(of_logprobs)
+    return grads.mul_(probabilities).scatter_add_(1, tokens[:, None], of_logprobs).to(logits.dtype)
