@@ -72,7 +72,7 @@ class ReplannedAttention(Attention, Protocol):
     """What a GPU's plans also offer, so that a CUDA graph can hold one."""
 
     def replan(self, segments: Segments) -> None:
-        """Takes as many one-token segments, and at most as many pages, in place."""
+        """Takes new segments in place: as many rows as it had segments, and at most as many pages."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ from milepost.engines.native.scheduler import Batch, Chunk
 from milepost.kernels import Attention, ReplannedAttention, Segments, starts_of
 from milepost.models import Architecture, Decoder
 
+_GRAPHED_PREFILL_ROWS = 512
+"""A short prefill beside the running sequences is bound by kernel launches too, so it also gets a graph."""
+
 
 def cache_bytes_per_token(architecture: Architecture, dtype: torch.dtype) -> int:
     return architecture.layers * 2 * architecture.key_heads * architecture.head_dim * dtype.itemsize
@@ -19,7 +22,7 @@ def cache_bytes_per_token(architecture: Architecture, dtype: torch.dtype) -> int
 
 @dataclass(frozen=True)
 class _Graph:
-    """A captured decode step for a fixed number of rows, with the tensors that it reads and writes."""
+    """A captured forward pass for a fixed number of rows, with the tensors that it reads and writes."""
 
     graph: torch.cuda.CUDAGraph
     inputs: Tensor
@@ -40,16 +43,16 @@ class Runner:
         self._graphs: dict[int, _Graph] = {}
         if model.device.type == "cuda":
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            # Largest first, so that the rest fit in its memory.
-            for rows in sorted({_graph_rows(rows + 1) for rows in range(max_running)}, reverse=True):
-                self._graphs[rows] = self._capture(rows, pool, stream)
+            sizes = {_graph_rows(rows + 1) for rows in range(max_running + _GRAPHED_PREFILL_ROWS)}
+            for rows in sorted(sizes, reverse=True):  # The rest then fit in the memory of the first.
+                table_pages = min(rows, max_running) * pages_for(shape.context_tokens) + 1
+                self._graphs[rows] = self._capture(rows, table_pages, pool, stream)
 
     def run(self, batch: Batch) -> Tensor:
         """The hidden state that each of `batch.drawing` draws its token from."""
         device = self._model.device
         drawing_rows = torch.tensor(batch.drawing_rows, dtype=torch.long).to(device, non_blocking=True)
-        if self._graphs and batch.rows == len(batch.chunks):
-            graph = self._graphs[_graph_rows(batch.rows)]
+        if graph := self._graphs.get(_graph_rows(batch.rows)):
             inputs, segments = _lay_out(batch.chunks, padding=len(graph.hidden) - batch.rows)
             graph.inputs.copy_(inputs, non_blocking=True)
             graph.attention.replan(segments)
@@ -60,8 +63,7 @@ class Runner:
             hidden = self._forward(inputs.to(device), self._model.plan_attention(segments))
         if batch.page_copies:
             sources, targets = torch.tensor(batch.page_copies, device=device).unbind(1)
-            for layer in self._cache:
-                layer[targets] = layer[sources]
+            self._cache[:, targets] = self._cache[:, sources]
         return hidden.index_select(0, drawing_rows)
 
     def _forward(self, inputs: Tensor, attention: Attention) -> Tensor:
@@ -72,9 +74,8 @@ class Runner:
 
         return self._model.forward(tokens, positions, attend)
 
-    def _capture(self, rows: int, pool: Any, stream: torch.cuda.Stream) -> _Graph:
-        most_pages = rows * pages_for(self._model.architecture.context_tokens)
-        inputs, segments = _lay_out([], padding=rows, padding_pages=most_pages)
+    def _capture(self, rows: int, table_pages: int, pool: Any, stream: torch.cuda.Stream) -> _Graph:
+        inputs, segments = _lay_out([], padding=rows, padding_pages=table_pages)
         inputs, attention = inputs.to(self._model.device), self._model.plan_attention(segments)
         self._forward(inputs, attention)  # Compiles and checks the kernels, which a capture cannot.
         graph = torch.cuda.CUDAGraph()
@@ -88,7 +89,7 @@ class Runner:
 
 
 def _graph_rows(rows: int) -> int:
-    step = 8 if rows <= 32 else 32 if rows <= 256 else 64
+    step = 8 if rows <= 32 else 32 if rows <= 256 else 64 if rows <= 512 else 128
     return -(-rows // step) * step
 
 

@@ -14,6 +14,8 @@ from milepost.trace import Ints
 
 _KEYS = 64
 _NO_WINDOW = 2**30
+_IDLE_TILE = np.array([0, 0, 1, 0], dtype=np.int32)
+"""A tile is its first row, token count, first position and table start. This one stores nothing."""
 _FORWARD = {"num_warps": 4, "num_stages": 3}
 _QUERY_GRADIENT = {"num_warps": 4, "num_stages": 2}
 _KEY_VALUE_GRADIENT = {"KEYS": 64, "num_warps": 4, "num_stages": 2}
@@ -33,7 +35,9 @@ class TiledAttention:
             self.subtree_ends = torch.from_numpy(segments.subtree_ends.repeat(segments.lengths)).to(device)
 
     def replan(self, segments: Segments) -> None:
-        self.tiles.copy_(torch.from_numpy(self._cut(segments)), non_blocking=True)
+        tiles = self._cut(segments)
+        idle = np.broadcast_to(_IDLE_TILE, (len(self.tiles) - len(tiles), 4))
+        self.tiles.copy_(torch.from_numpy(np.concatenate([tiles, idle])), non_blocking=True)
         self.table[: len(segments.table)].copy_(torch.tensor(segments.table), non_blocking=True)
 
     def _cut(self, segments: Segments) -> Ints:
@@ -98,7 +102,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _fitted(options: dict[str, int], queries: Tensor) -> dict[str, int]:
-    """Prefetches no further than shared memory allows. A stage holds two blocks, as do the tile's own rows."""
+    """Prefetches only what fits. A stage takes two blocks of shared memory, as do the tile's own rows."""
     stage_bytes = 2 * _KEYS * triton.next_power_of_2(queries.shape[2]) * queries.itemsize
     stages = shared_memory_bytes(queries.device) // stage_bytes - 1
     return options | {"num_stages": max(1, min(options["num_stages"], stages))}
