@@ -15,7 +15,7 @@ from tests.support.models import request
 
 
 def draw(logits, device, count=4000, **sampling):
-    """Draws from given logits. Returns tokens, log-probabilities and kept sets, checked against the trainer's head."""
+    """Tokens, log-probabilities and kept sets drawn from these logits. The trainer's head must agree."""
     weight = torch.zeros(len(logits), 16, device=device)
     weight[:, 0] = torch.as_tensor(logits)
     model = SimpleNamespace(head=weight, device=device, dtype=torch.float32, kernels=select_kernels(device))

@@ -1,6 +1,8 @@
 """The GSM8K recipe on a GPU, with random weights of Qwen3-0.6B's shape."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from tests.support.models import (
     sampled_span,
     weighted_loss,
 )
-from tests.support.runs import REPOSITORY, Finished, command, public_file, read_lines, write_lines
+from tests.support.runs import REPOSITORY, Finished, public_file, read_lines, write_lines
 
 pytestmark = [pytest.mark.gpu, pytest.mark.long]
 
@@ -36,30 +38,29 @@ def model(tmp_path_factory):
 
 def test_five_million_tokens_are_bit_equal(model, tmp_path):
     data = public_file("rl/gsm8k_train_2000.jsonl")
-    result = command(
-        "train",
-        REPOSITORY / "examples/gsm8k.toml",
+    overrides = [
         f"run.dir={tmp_path / 'run'}",
         f"model.path={model[0]}",
         f"data.path={data}",
         f"eval.data={write_lines(tmp_path / 'held_out.jsonl', read_lines(data)[:8])}",
         f"task.reward={REPOSITORY / 'benchmarks/workloads.py'}:random_reward",
-        "run.steps=19",
+        "run.steps=9",
         "train.lr=2e-5",
-        "rollout.prompts_per_step=128",
-        f"rollout.stop_tokens={list(range(0, 150_000, 300))}",  # Lengths become geometric, about 300 on average.
-        "rollout.kv_cache_tokens=98304",
-    )
-    assert result.returncode == 0, result.stderr
+        "rollout.prompts_per_step=384",
+        f"rollout.stop_tokens={list(range(0, 150_000, 200))}",  # Mixed lengths, about 200 on average.
+        "rollout.kv_cache_tokens=90000",
+    ]
+    recipe = REPOSITORY / "examples/gsm8k.toml"
+    subprocess.run([sys.executable, "-m", "milepost", "train", recipe, *overrides], check=True)
     run = Finished(tmp_path / "run")
     totals = {name: sum(run.column(name)) for name in ("logprob_gap/tokens", "cache/preemptions")}
-    print(result.stdout, totals, run.metrics[-1])
+    print(totals, run.metrics[-1])
 
     run.assert_exact()
     assert totals["logprob_gap/tokens"] >= 5_000_000
     for name in ("reward/std", "cache/hit_rate", "cache/preemptions"):
         assert min(run.column(name)) > 0, name
-    assert len({len(reply) for reply in run.replies(19)}) > 100
+    assert len({len(reply) for reply in run.replies(9)}) > 100
     trained, initial = run.weights(), load_file(model[0] / "model.safetensors")
     assert all(not torch.equal(trained[name], weight) for name, weight in initial.items() if weight.ndim == 2)
 
@@ -90,8 +91,6 @@ def test_gradients_are_as_close_to_fp32_as_transformers_own_bf16(model):
     truth = reference_gradients(torch.float32)
     fp32, bf16 = (worst_error(our_gradients(dtype)) for dtype in (torch.float32, torch.bfloat16))
     theirs = worst_error(reference_gradients(torch.bfloat16))
-    print(
-        f"worst relative error of any tensor: fp32 {fp32:.1e}, bf16 {bf16:.1e}, transformers in bf16 {theirs:.1e}"
-    )
+    print(f"worst tensor's error: fp32 {fp32:.1e}, bf16 {bf16:.1e}, transformers in bf16 {theirs:.1e}")
     assert fp32 < 1e-4
     assert bf16 < 1.2 * theirs

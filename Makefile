@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GSM8K := https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data
+
+.PHONY: quickstart test lint test-integration test-long gsm8k-data
+
+# Results are never overwritten, so an earlier quick start moves aside.
+quickstart: .venv/installed
+	@if [ -e runs/sums ]; then mv runs/sums runs/sums-$$(date +%Y%m%d-%H%M%S); fi
+	$(BIN)/milepost train examples/quickstart.toml
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-integration: .venv/installed-dev
+	$(BIN)/pytest -q -m integration
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -q -s -m long
+
+gsm8k-data:
+	curl --fail --create-dirs --output-dir examples/gsm8k --remote-name-all $(GSM8K)/train.jsonl $(GSM8K)/test.jsonl
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

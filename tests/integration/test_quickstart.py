@@ -1,0 +1,54 @@
+"""A real model: SmolLM2-135M-Instruct, from the hub."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.workloads import SMOLLM2
+from tests.support.models import all_logits, load_decoder, load_reference, relative_error
+from tests.support.runs import REPOSITORY, Finished, command, read_lines
+
+pytestmark = pytest.mark.integration
+
+
+def test_logits_match_transformers_on_real_weights(device):
+    text = (REPOSITORY / "LICENSE").read_text()
+    tokens = np.int32(AutoTokenizer.from_pretrained(SMOLLM2).encode(text)[:300])
+    with torch.no_grad():
+        expected = load_reference(SMOLLM2)(torch.tensor(tokens).long()[None]).logits[0]
+    assert relative_error(all_logits(load_decoder(SMOLLM2, device), tokens), expected) < 1e-5
+
+
+def test_the_quick_start_learns_exactly_and_its_model_answers_in_plain_transformers(tmp_path):
+    result = command("train", REPOSITORY / "examples/quickstart.toml", f"run.dir={tmp_path}")
+    assert result.returncode == 0, result.stderr
+    run = Finished(tmp_path)
+    run.assert_exact()
+    before, after = (line["reward"] for line in run.evals())
+    assert before < 0.5, result.stdout
+    assert after >= 0.8, result.stdout
+
+    rows = read_lines(REPOSITORY / "examples/sums_held_out.jsonl")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "final", padding_side="left")
+    chats = [[{"role": "user", "content": row["question"]}] for row in rows]
+    prompts = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    outputs = load_reference(tmp_path / "final").generate(**prompts, max_new_tokens=16, do_sample=False)
+    replies = tokenizer.batch_decode(outputs[:, prompts["input_ids"].shape[1] :])
+    right = [
+        tokenizer.eos_token in reply and re.findall(r"\d+", reply)[-1:] == [row["answer"]]
+        for reply, row in zip(replies, rows, strict=True)
+    ]
+    assert np.mean(right) == pytest.approx(after, abs=0.05)
+
+
+def test_no_held_out_sum_is_trained_on_in_either_order():
+    train, held_out = (
+        {frozenset(re.findall(r"\d+", row["question"])) for row in read_lines(REPOSITORY / "examples" / name)}
+        for name in ("sums.jsonl", "sums_held_out.jsonl")
+    )
+    assert len(train | held_out) == len(train) + len(held_out) == 210
