@@ -1,7 +1,6 @@
 """The quick start's task. Run this file to write its questions again."""
 
 import json
-import random
 import re
 from pathlib import Path
 
@@ -13,10 +12,10 @@ def reward(episode):
 
 
 def write_questions(folder):
-    # A pair goes to one file in both of its orders, so no held-out sum is trained on as its mirror image.
+    # Every fourth pair is held out, in both of its orders, so that none is trained on as its mirror image.
     pairs = [(a, b) for a in range(1, 21) for b in range(a, 21)]
-    random.Random(0).shuffle(pairs)
-    for name, chosen in [("sums_held_out.jsonl", pairs[:34]), ("sums.jsonl", pairs[34:])]:
+    held_out, trained = pairs[::-4], [pair for pair in pairs if pair not in pairs[::-4]]
+    for name, chosen in [("sums_held_out.jsonl", held_out), ("sums.jsonl", trained)]:
         operands = dict.fromkeys([*chosen, *((b, a) for a, b in chosen)])
         rows = [{"question": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in operands]
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -121,6 +121,11 @@ def test_each_training_setting_changes_the_weights(train, plain, setting):
     assert run.column("logprob_gap/max") == [0.0, 0.0]
 
 
+def test_the_learning_rate_warms_up_and_falls_over_the_run(train):
+    run = train("run.steps=6", "train.warmup_steps=2", "train.lr_schedule=linear")
+    assert run.column("lr") == pytest.approx([5e-3, 1e-2, 1e-2, 7.5e-3, 5e-3, 2.5e-3])
+
+
 def test_clipping_acts_from_the_second_update_of_a_step(train):
     usual, *wider = (
         train("run.steps=1", "train.updates_per_step=2", *setting).metrics[0]

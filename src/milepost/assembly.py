@@ -178,4 +178,6 @@ def _load_trainer(
     )
     pretrained.load_into(masters)
     dtype = hardware.choose_dtype(config.model, device)
-    return DeviceTrainer(masters, dtype, config.train, keep_reference=config.algorithm.kl_coef > 0)
+    return DeviceTrainer(
+        masters, dtype, config.train, config.run.steps, keep_reference=config.algorithm.kl_coef > 0
+    )

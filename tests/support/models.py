@@ -84,7 +84,9 @@ def all_logits(model, tokens):
 
 
 def make_trainer(folder, device=CPU, dtype=torch.float32, **settings):
-    return DeviceTrainer(load_decoder(folder, device), dtype, TrainConfig(**{"warmup_steps": 0} | settings))
+    return DeviceTrainer(
+        load_decoder(folder, device), dtype, TrainConfig(**{"warmup_steps": 0} | settings), steps=100
+    )
 
 
 def make_engine(model, **settings):

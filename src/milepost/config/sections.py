@@ -177,6 +177,8 @@ class TrainConfig(Section):
     """AdamW's learning rate after warm-up."""
     warmup_steps: int = Field(default=10, ge=0)
     """Steps over which the learning rate rises linearly."""
+    lr_schedule: Literal["constant", "linear"] = "constant"
+    """After warm-up, the learning rate stays, or falls linearly towards 0 at the end of the run."""
     betas: Annotated[tuple[DecayRate, DecayRate], Converted] = (0.9, 0.99)
     """AdamW's decay rates for its two moments."""
     weight_decay: float = Field(default=0.0, ge=0)

@@ -20,13 +20,18 @@ from milepost.trainers.protocol import Backward, Loss, Update
 
 class DeviceTrainer:
     def __init__(
-        self, masters: Decoder, dtype: torch.dtype, config: TrainConfig, keep_reference: bool = False
+        self,
+        masters: Decoder,
+        dtype: torch.dtype,
+        config: TrainConfig,
+        steps: int,
+        keep_reference: bool = False,
     ) -> None:
-        """Takes over `masters`, an fp32 model, and computes in `dtype`."""
+        """Takes over `masters`, an fp32 model, and computes in `dtype`, for a run of so many `steps`."""
         self._config = config
         self.model = masters if dtype == masters.dtype else masters.copy(dtype)
         self.optimizer = Optimizer(
-            list(self.model.parameters()), [p.detach() for p in masters.parameters()], config
+            list(self.model.parameters()), [p.detach() for p in masters.parameters()], config, steps
         )
         self._reference = self.model.copy() if keep_reference else None
 

@@ -16,9 +16,11 @@ _EPS = 1e-8
 class Optimizer:
     """Owns the master weights, gradient sums and moments. All are allocated before memory is budgeted."""
 
-    def __init__(self, parameters: list[nn.Parameter], masters: list[Tensor], config: TrainConfig) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], masters: list[Tensor], config: TrainConfig, steps: int
+    ) -> None:
         """In fp32, `masters` may be the parameters' own storage."""
-        self._config = config
+        self._config, self._steps = config, steps
         self._parameters, self._masters = [parameter.detach() for parameter in parameters], masters
         self.gradients, self._means, self._squares = (
             [torch.zeros_like(m) for m in masters] for _ in range(3)
@@ -30,8 +32,7 @@ class Optimizer:
 
     def step(self, denominator: float) -> Update:
         config = self._config
-        warmup_updates = max(1, config.warmup_steps * config.updates_per_step)
-        lr = config.lr * min(1, (self._updates + 1) / warmup_updates)
+        lr = learning_rate(config, self._steps, self._updates)
         norm = torch.nn.utils.get_total_norm(self.gradients, foreach=True).item() / denominator
         if applied := math.isfinite(norm):
             clipping = config.max_grad_norm / max(norm, config.max_grad_norm)
@@ -58,6 +59,15 @@ class Optimizer:
             lr=lr, beta1=beta1, beta2=beta2, eps=_EPS, weight_decay=weight_decay,
             fused=True, amsgrad=False, maximize=False,
         )  # fmt: skip
+
+
+def learning_rate(config: TrainConfig, steps: int, updates_done: int) -> float:
+    warmup, total = (count * config.updates_per_step for count in (config.warmup_steps, steps))
+    if updates_done < warmup:
+        return config.lr * (updates_done + 1) / warmup
+    if config.lr_schedule == "linear":
+        return config.lr * (total - updates_done) / (total - warmup)
+    return config.lr
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:
