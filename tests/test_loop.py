@@ -12,11 +12,19 @@ import pytest
 import torch
 
 import milepost
-from milepost import assembly
+from milepost import assembly, hardware
 from milepost.models import Pretrained
 from milepost.observe import RunFolder
 from milepost.schedule import learner
-from tests.support.models import EOS, TEMPLATE, all_logits, load_decoder, relative_error, save_model
+from tests.support.models import (
+    EOS,
+    TEMPLATE,
+    all_logits,
+    load_decoder,
+    load_reference,
+    relative_error,
+    save_model,
+)
 from tests.support.runs import REWARDS, Finished, command, write_lines
 
 
@@ -332,6 +340,15 @@ def test_bad_input_is_refused_before_weights_load_or_anything_is_written(
     monkeypatch.delattr(RunFolder, "start")
     with pytest.raises(milepost.InputError, match=complaint):
         train(setting)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_load(train, tiny, monkeypatch):
+    needed = 20 * load_reference(tiny).num_parameters()
+    monkeypatch.setattr(hardware, "free_bytes", lambda device: 1.01 * needed)
+    train("model.precision=bf16")
+    monkeypatch.delattr(Pretrained, "load_into")
+    with pytest.raises(milepost.InputError, match="GiB for its weights and optimizer"):
+        train("model.precision=bf16", "algorithm.kl_coef=0.1")
 
 
 def test_the_command_repeats_a_run_from_its_saved_config_and_prints_plain_lines(plain, tmp_path):

@@ -23,6 +23,7 @@ from milepost.schedule import Learner, Rollout
 from milepost.sessions import Prompt, decode_reply, encode_prompts
 from milepost.tasks import RewardPool, needs_labels
 from milepost.trainers import DeviceTrainer, Trainer
+from milepost.trainers.memory import state_bytes
 
 
 @dataclass(frozen=True)
@@ -173,11 +174,15 @@ def _load_trainer(
     config: Config, pretrained: Pretrained, context: int, device: torch.device
 ) -> DeviceTrainer:
     architecture = dataclasses.replace(pretrained.architecture, context_tokens=context)
-    masters = Decoder(
-        architecture, select_kernels(device, exact=config.model.exact_logprobs), torch.float32, device
-    )
+    dtype, keep_reference = hardware.choose_dtype(config.model, device), config.algorithm.kl_coef > 0
+    copies = 1 + keep_reference  # The engine's, and the reference model.
+    needed = state_bytes(architecture, dtype) + copies * architecture.parameters * dtype.itemsize
+    if needed > (free := hardware.free_bytes(device)):
+        raise InputError(
+            f"model.path: {pretrained.name} needs {needed / 2**30:.1f} GiB for its weights and optimizer, "
+            f"and {device} has {free / 2**30:.1f} GiB free. Free some memory, or choose a smaller model."
+        )
+    kernels = select_kernels(device, exact=config.model.exact_logprobs)
+    masters = Decoder(architecture, kernels, torch.float32, device)
     pretrained.load_into(masters)
-    dtype = hardware.choose_dtype(config.model, device)
-    return DeviceTrainer(
-        masters, dtype, config.train, config.run.steps, keep_reference=config.algorithm.kl_coef > 0
-    )
+    return DeviceTrainer(masters, dtype, config.train, config.run.steps, keep_reference)

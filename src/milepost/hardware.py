@@ -1,6 +1,7 @@
 """What this machine can compute in, and how much memory it has left."""
 
 import functools
+import gc
 from pathlib import Path
 
 import psutil
@@ -46,6 +47,7 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        gc.collect()  # An earlier run in this process may still hold its tensors.
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = [psutil.virtual_memory().available]

@@ -1,9 +1,12 @@
 """The only driver: roll out, train, update the weights."""
 
 import asyncio
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from milepost.assembly import Run, assemble
 from milepost.config import Config
@@ -11,12 +14,7 @@ from milepost.config import Config
 
 def train(config: Config) -> Path:
     with assemble(config) as run:
-        steps = _steps(run, config.run.steps, config.rollout.prompts_per_step)
-        if _inside_event_loop():  # As in a notebook, which allows no second loop on its thread.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(asyncio.run, steps).result()
-        else:
-            asyncio.run(steps)
+        _run_to_end(_steps(run, config.run.steps, config.rollout.prompts_per_step))
     return config.run.dir
 
 
@@ -46,8 +44,14 @@ async def _evaluate(run: Run, step: int) -> None:
         run.recorder.evaluation(step, held_out.name, groups)
 
 
-def _inside_event_loop() -> bool:
-    try:
-        return asyncio.get_running_loop().is_running()
-    except RuntimeError:
-        return False
+def _run_to_end(steps: Coroutine[Any, Any, None]) -> None:
+    """`asyncio.run`, also from a notebook, whose thread already has an event loop and allows no second."""
+    if asyncio._get_running_loop() is None:
+        asyncio.run(steps)
+        return
+    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(steps)
+        try:
+            thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # An interrupt reaches only this thread.

@@ -45,6 +45,12 @@ class Architecture:
     def qkv_size(self) -> int:
         return (self.query_heads + 2 * self.key_heads) * self.head_dim
 
+    @property
+    def parameters(self) -> int:
+        """Those of the matrices, which are all but a few."""
+        layer = self.qkv_size + self.query_heads * self.head_dim + 3 * self.mlp_size
+        return (self.layers * layer + self.vocab_size * (1 if self.tied_embeddings else 2)) * self.hidden_size
+
 
 def read_architecture(config: Any) -> Architecture:
     """From the transformers config of one of `FAMILIES`."""

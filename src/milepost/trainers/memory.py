@@ -1,9 +1,11 @@
-"""How many tokens one forward and backward pass can hold."""
+"""What a trainer's state takes, and how many tokens one forward and backward pass can hold beside it."""
 
 from typing import NamedTuple
 
+import torch
+
 from milepost.config import TrainConfig
-from milepost.models import Decoder
+from milepost.models import Architecture, Decoder
 from milepost.models.head import CHUNK_BYTES
 
 _USABLE_SHARE = 0.8
@@ -16,6 +18,11 @@ class Budget(NamedTuple):
     tokens: int
     """In a micro-batch."""
     tokens_without_recomputation: int
+
+
+def state_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
+    """Master weights, gradient sums and two moments, and the model itself unless it is the masters."""
+    return architecture.parameters * (16 + (0 if dtype == torch.float32 else dtype.itemsize))
 
 
 def plan_budget(model: Decoder, config: TrainConfig, free_bytes: int) -> Budget:

@@ -1,5 +1,6 @@
 """Runs the decoder over a batch, with keys and values in the paged cache."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -42,6 +43,7 @@ class Runner:
         self._layer_slots = self._cache.flatten(1, 2).unbind()
         self._graphs: dict[int, _Graph] = {}
         if model.device.type == "cuda":
+            gc.collect()  # Collecting an earlier engine's graphs in mid-capture would spoil the capture.
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             sizes = {_graph_rows(rows + 1) for rows in range(max_running + _GRAPHED_PREFILL_ROWS)}
             for rows in sorted(sizes, reverse=True):  # The rest then fit in the memory of the first.
