@@ -32,6 +32,10 @@ VARIANTS = {
     ),
     "mistral": ("mistral", {"sliding_window": None, "tie_word_embeddings": False}),
     "mistral with a window": ("mistral", {"sliding_window": 20}),
+    "mistral with layer types": (
+        "mistral",
+        {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "qwen2": ("qwen2", {}),
     "qwen2 with a late window": (
         "qwen2",

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from milepost.errors import InputError
 from milepost.models import Pretrained
+from milepost.models.files import ModelFiles
 from tests.support.models import EOS, load_decoder, load_reference
 
 
@@ -97,3 +98,43 @@ def test_scaled_rope_decides_the_context(folder):
     assert context(rope_type="dynamic") == 512
     factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
     assert context(rope_type="longrope", original_max_position_embeddings=128, **factors) == 128
+
+
+def test_an_export_keeps_the_models_own_files_as_older_readers_need_them(folder, tmp_path):
+    edit(
+        folder / "config.json",
+        rope_parameters="absent",
+        dtype="absent",
+        rope_theta=5e5,
+        torch_dtype="float16",
+    )
+    final = tmp_path / "final"
+    final.mkdir()
+    Pretrained(str(folder)).export(load_decoder(folder).named_weights().items(), {EOS, 7}, final)
+
+    source, exported = (json.loads((path / "config.json").read_text()) for path in (folder, final))
+    assert exported == source | {"torch_dtype": "float32"}
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (final / name).read_bytes() == (folder / name).read_bytes()
+    assert json.loads((final / "generation_config.json").read_text())["eos_token_id"] == [EOS, 7]
+    assert len({path.stat().st_mode for path in final.iterdir()}) == 1
+    with pytest.raises(InputError, match=f"whose model is {final}"):
+        Pretrained(str(tmp_path))
+
+
+def test_a_cached_hub_model_loads_while_the_hub_is_unreachable(tiny, folder, monkeypatch):
+    def cached_only(name, file):
+        if not (folder / file).exists():
+            raise ConnectionError
+        return folder / file
+
+    (folder / "model.safetensors").unlink()
+    load_reference(tiny).save_pretrained(folder, max_shard_size="100KB")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", cached_only)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    files = ModelFiles("some/model")
+    assert files.weight_files() == sorted(folder.glob("*.safetensors"))
+
+    (folder / "generation_config.json").unlink()
+    with pytest.raises(InputError, match="ConnectionError"):
+        files.read_json("generation_config.json")

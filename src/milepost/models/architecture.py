@@ -83,7 +83,8 @@ def read_architecture(config: Any) -> Architecture:
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("qwen2", "qwen3"):
+    # transformers reads a Mistral config that lists its layers' types as "ministral".
+    if config.model_type in ("qwen2", "qwen3", "ministral"):
         return tuple(
             config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types
         )
