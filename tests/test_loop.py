@@ -271,6 +271,37 @@ def test_a_non_finite_gradient_is_skipped_and_reported(train, monkeypatch, capsy
     assert "step 1: the gradient was not finite" in capsys.readouterr().err
 
 
+def test_a_gradient_that_stays_non_finite_stops_the_run(train, monkeypatch):
+    monkeypatch.setattr(
+        learner, "clipped_policy_loss", lambda _, s, __: {"loss": s.logprobs.sum() * torch.nan}
+    )
+    with pytest.raises(milepost.RunError, match="10 times in a row"):
+        train("run.steps=3", "train.updates_per_step=4")
+
+
+def test_a_run_that_has_nothing_to_learn_says_so(train, capsys):
+    train(f"task.reward={REWARDS}:equals_label")
+    printed = capsys.readouterr()
+    assert printed.err.count("nothing to learn") == 2
+    assert "no label column" in printed.out
+    assert "The untrained model" in printed.out
+
+
+def test_labels_in_only_one_of_the_two_files_are_refused(train, tmp_path):
+    held_out = write_lines(tmp_path / "unseen.jsonl", [{"prompt": "one", "answer": "1"}])
+    with pytest.raises(milepost.InputError, match=r"prompts\.jsonl: this run needs labels"):
+        train(f"eval.data={held_out}")
+
+
+def test_running_out_of_memory_names_the_settings(train, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("tried to allocate 2 GiB")
+
+    monkeypatch.setattr(learner, "clipped_policy_loss", exhausted)
+    with pytest.raises(milepost.RunError, match=r"(?s)tokens_per_microbatch.*2 GiB"):
+        train()
+
+
 LOAD_WITH_TRANSFORMERS = """
 import json, sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from milepost import hardware
-from milepost.config import Config, DataConfig, RolloutConfig, TaskConfig
+from milepost.config import Config, DataConfig, RolloutConfig
 from milepost.data import Dataset, describe_skipped, read_examples, shuffled_epochs
 from milepost.engines import Engine, Sampling
 from milepost.engines.native import NativeEngine
@@ -23,7 +23,7 @@ from milepost.schedule import Learner, Rollout
 from milepost.sessions import Prompt, decode_reply, encode_prompts
 from milepost.tasks import RewardPool, needs_labels
 from milepost.trainers import DeviceTrainer, Trainer
-from milepost.trainers.memory import state_bytes
+from milepost.trainers.memory import head_bytes, state_bytes
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ def assemble(config: Config) -> Iterator[Run]:
         progress.phase("checking the data, reward and model")
         folder = stack.enter_context(RunFolder(config.run))
         device = hardware.choose_device(config.model)
-        paths = [config.data.path, *([config.eval.data] if config.eval else [])]
-        datasets = [_read(path, config.data, config.task) for path in paths]
+        datasets = _read_datasets(config)
         rewards = stack.enter_context(RewardPool(config.task))
         pretrained = Pretrained(config.model.path)
         sampling, limit = _sampling(config.rollout, pretrained), _context_limit(config.rollout, pretrained)
@@ -70,7 +69,9 @@ def assemble(config: Config) -> Iterator[Run]:
             [config.rollout.prompts_per_step * config.rollout.samples_per_prompt, *map(len, held_out_prompts)]
         )
         running = {"max_running_requests": min(config.rollout.max_running_requests, requests)}
-        engine = NativeEngine(trainer.model.copy(), config.rollout.model_copy(update=running), decode)
+        engine = NativeEngine(
+            trainer.model.copy(), config.rollout.model_copy(update=running), decode, head_bytes(trainer.model)
+        )
         rollout = Rollout(
             engine, rewards, decode, sampling, config.rollout.samples_per_prompt, context, config.run.seed
         )
@@ -84,8 +85,9 @@ def assemble(config: Config) -> Iterator[Run]:
                 rollout=dataclasses.replace(rollout, sampling=once, samples_per_prompt=1),
             )
         folder.start(config)
+        labels = f"labels from {datasets[0].label_key!r}" if datasets[0].label_key else "no label column"
         progress.note(
-            f"Training {config.model.path} on {len(prompts)} prompts.\n"
+            f"Training {config.model.path} on {len(prompts)} prompts, with {labels}.\n"
             f"{hardware.describe(device, trainer.model.dtype)}, {engine.cache_tokens} tokens of cache, "
             f"{trainer.budget.tokens} tokens per micro-batch.\nResults go to {folder.path}"
         )
@@ -103,14 +105,20 @@ def assemble(config: Config) -> Iterator[Run]:
         )
 
 
-def _read(path: Path, config: DataConfig, task: TaskConfig) -> Dataset:
-    dataset = read_examples(path, prompt_key=config.prompt_key, label_key=config.label_key)
-    if dataset.label_key is None and needs_labels(task):
-        raise InputError(
-            f"{path}: the {task.reward} reward needs labels, and no column looks like them. "
-            f"Set data.label_key to one of: {', '.join(dataset.columns)}."
-        )
-    return dataset
+def _read_datasets(config: Config) -> list[Dataset]:
+    """The training data, then the held-out data if there is any."""
+    paths = [config.data.path, *([config.eval.data] if config.eval else [])]
+    datasets = [
+        read_examples(p, prompt_key=config.data.prompt_key, label_key=config.data.label_key) for p in paths
+    ]
+    if needs_labels(config.task) or any(dataset.label_key for dataset in datasets):
+        for dataset in datasets:
+            if dataset.label_key is None:
+                raise InputError(
+                    f"{dataset.path}: this run needs labels, and no column here looks like them. "
+                    f"Rename one, or set data.label_key. The columns are: {', '.join(dataset.columns)}."
+                )
+    return datasets
 
 
 def _sampling(config: RolloutConfig, pretrained: Pretrained) -> Sampling:

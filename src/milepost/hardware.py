@@ -2,13 +2,15 @@
 
 import functools
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
 from milepost.config import ModelConfig
-from milepost.errors import InputError
+from milepost.errors import InputError, RunError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -55,3 +57,14 @@ def free_bytes(device: torch.device) -> int:
         if path.exists() and (limit := path.read_text().strip()).isdigit():
             free.append(int(limit) - psutil.Process().memory_info().rss)
     return int(min(free))
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "The GPU ran out of memory. Lower train.tokens_per_microbatch, rollout.kv_cache_tokens or "
+            f"rollout.max_running_requests, or set train.recompute_activations = true.\n{error}"
+        ) from error

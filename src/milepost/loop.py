@@ -10,10 +10,11 @@ from typing import Any
 
 from milepost.assembly import Run, assemble
 from milepost.config import Config
+from milepost.hardware import explaining_out_of_memory
 
 
 def train(config: Config) -> Path:
-    with assemble(config) as run:
+    with explaining_out_of_memory(), assemble(config) as run:
         _run_to_end(_steps(run, config.run.steps, config.rollout.prompts_per_step))
     return config.run.dir
 
@@ -35,7 +36,7 @@ async def _steps(run: Run, steps: int, prompts_per_step: int) -> None:
     with recorder.folder.final() as folder:
         run.export(folder)
     await _evaluate(run, step=steps)
-    recorder.progress.note(f"The trained model is in {recorder.folder.path / 'final'}")
+    recorder.finish()
 
 
 async def _evaluate(run: Run, step: int) -> None:
@@ -46,7 +47,7 @@ async def _evaluate(run: Run, step: int) -> None:
 
 def _run_to_end(steps: Coroutine[Any, Any, None]) -> None:
     """`asyncio.run`, also from a notebook, whose thread already has an event loop and allows no second."""
-    if asyncio._get_running_loop() is None:
+    if not _inside_event_loop():
         asyncio.run(steps)
         return
     with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
@@ -55,3 +56,10 @@ def _run_to_end(steps: Coroutine[Any, Any, None]) -> None:
             thread.submit(loop.run_until_complete, task).result()
         finally:
             loop.call_soon_threadsafe(task.cancel)  # An interrupt reaches only this thread.
+
+
+def _inside_event_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False

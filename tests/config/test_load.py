@@ -125,6 +125,11 @@ def test_an_override_takes_the_type_of_its_setting(file, key, text, expected):
     assert getattr(getattr(load_config(file, [f"{key}={text}"]), section), name) == expected
 
 
+def test_a_template_variable_takes_pythons_spelling_of_false(file):
+    config = load_config(file, ["data.chat_template_args.enable_thinking=False"])
+    assert config.data.chat_template_args["enable_thinking"] is False
+
+
 def test_later_overrides_win_and_tables_merge(file):
     overrides = ["data.chat_template_args={a = 1, b = 2}", "data.chat_template_args.b=false"]
     assert load_config(file, overrides).data.chat_template_args == {"a": 1, "b": False}

@@ -96,6 +96,14 @@ def test_a_group_is_prefilled_once_and_a_later_request_reuses_its_pages(tiny):
     assert next_turn.usage.cached_tokens == 48
 
 
+def test_ids_that_the_tokenizer_lacks_survive_stop_strings_and_a_second_turn(tiny):
+    engine, sampling = make_engine(load_decoder(tiny)), {"max_new_tokens": 100, "stop_strings": ("never",)}
+    (first,) = generate(engine, [request(PROMPT, **sampling)])
+    (second,) = generate(engine, [request([*PROMPT, *first.tokens, 9], **sampling)])
+    assert first.tokens.max() >= len(byte_tokenizer())
+    assert (second.finish, second.usage.cached_tokens) == ("length", 160)
+
+
 def test_any_stop_token_ends_a_reply_even_at_the_length_limit(tiny):
     engine = make_engine(load_decoder(tiny))
     (free,) = generate(engine, [request(PROMPT, max_new_tokens=2)])

@@ -28,7 +28,7 @@ def test_temperature_divides_the_logits():
 
 
 def test_chunks_give_the_values_and_gradients_of_whole_logits(device, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_BYTES, device.type, 8 * 300 * 4)
+    monkeypatch.setattr(head, "chunk_bytes", lambda device: 8 * 300 * 4)
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 16, device=device, requires_grad=True) for rows in (37, 300))
     tokens, temperatures = torch.randint(3, 300, (37,), device=device), (torch.rand(37) + 0.5).tolist()
@@ -69,7 +69,7 @@ def test_peak_memory_follows_the_chunk_and_not_the_token_count(monkeypatch):
     )  # The one-time probe is not the loss's memory.
 
     def peak(chunk_rows):
-        monkeypatch.setitem(head.CHUNK_BYTES, "cpu", chunk_rows * vocab * 4)
+        monkeypatch.setattr(head, "chunk_bytes", lambda device: chunk_rows * vocab * 4)
         with PeakBytes() as meter:
             score_tokens(
                 head_only(weight), hidden, torch.zeros(tokens).long(), distributions

@@ -62,3 +62,16 @@ def test_credit_goes_by_group_and_episode_and_not_by_row(tiny, monkeypatch, orde
     groups = [group(*[(1.0, [1, 1, 1]), (0.0, [1])][::order]), group((5.0, [1]), (5.0, [1]))]
     learn(tiny, groups[::order])
     assert seen == [0.5, 0.5, 0.5, -0.5, 0.0, 0.0][::order]
+
+
+def test_the_gap_leaves_out_tokens_that_saw_older_weights_and_the_drift_keeps_them(tiny):
+    groups = [group((1.0, [3]), (0.0, [3]))]
+    lesson, _ = learn(tiny, groups)
+    trained = lesson.shares[0].backward.scores.logprobs.view(2, 3).numpy()
+    for episode, logprobs in zip(groups[0].episodes, trained, strict=True):
+        ((_, sampled),) = episode.trace.sampled_spans()
+        sampled.logprobs[:], sampled.context_versions[:] = logprobs - [3, 0, 0], [4, 5, 5]
+    metrics = step_metrics(5, groups, lesson)
+    assert (metrics["logprob_gap/max"], metrics["logprob_gap/tokens"]) == (0.0, 4)
+    assert metrics["logprob_drift/mean"] == pytest.approx(1.0)
+    assert step_metrics(6, groups, lesson)["logprob_gap/max"] is None

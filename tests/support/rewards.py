@@ -14,3 +14,7 @@ def fails_on_odd_samples(episode):
     if int(episode.id[-1]) % 2:
         raise RuntimeError("the judge is away")
     return {"letters": letters(episode), "bonus": 1.0}
+
+
+def equals_label(episode):
+    return episode.text == episode.label

@@ -5,7 +5,7 @@ import torch
 from milepost.config import TrainConfig
 from milepost.trace import Span, Trace
 from milepost.trainers import device as device_module
-from milepost.trainers.memory import plan_budget
+from milepost.trainers.memory import head_bytes, plan_budget
 from tests.support.models import (
     load_decoder,
     load_reference,
@@ -137,7 +137,13 @@ def test_layers_are_recomputed_when_memory_is_short_or_when_asked(
     assert len(calls) == passes
 
 
-def test_the_micro_batch_follows_free_memory(tiny):
-    model = load_decoder(tiny)
-    small, large, vast = (plan_budget(model, TrainConfig(), free).tokens for free in (2e8, 2.5e8, 1e12))
-    assert 1 < small < large < vast
+def test_the_micro_batch_follows_free_memory_and_recomputes_rather_than_become_tiny(tmp_path):
+    model = load_decoder(save_model(tmp_path, num_hidden_layers=24))
+
+    def budget(megabytes, **settings):
+        return plan_budget(model, TrainConfig(**settings), head_bytes(model) + megabytes * 2**20)
+
+    small, large = (budget(megabytes, recompute_activations=False).tokens for megabytes in (20, 40))
+    assert large == pytest.approx(2 * small, abs=1)
+    assert budget(20).tokens > 4 * small == 4 * budget(20).tokens_without_recomputation
+    assert budget(10**4).tokens < budget(10**4).tokens_without_recomputation

@@ -23,6 +23,8 @@ def parse_override(override: str) -> dict[str, Any]:
 
 
 def _parse_value(key: str, text: str) -> Any:
+    if key.startswith("data.chat_template_args.") and text.lower() in ("true", "false"):
+        text = text.lower()  # As text, Python's spelling of false would be true in a template.
     try:
         # A second entry would be a setting on a further line, which must not vanish unseen.
         (value,) = tomllib.loads(f"value = {text}").values()

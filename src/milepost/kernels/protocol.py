@@ -43,7 +43,8 @@ class Segments:
     def slots(self, segments: Ints, positions: Ints) -> Ints:
         """Where these positions of these segments are stored."""
         pages = self.table[self.table_starts[segments] + positions // self.page_tokens]
-        return np.add(pages * self.page_tokens, positions % self.page_tokens, dtype=np.int32)
+        slots: Ints = pages * self.page_tokens + positions % self.page_tokens
+        return slots
 
     def row_slots(self) -> Ints:
         """Where each row's own key and value are stored."""

@@ -12,9 +12,6 @@ from milepost.kernels import Kernels, fast_product
 from milepost.models.decoder import Decoder
 from milepost.trace import Ints
 
-CHUNK_BYTES = {"cuda": 2**30, "cpu": 2**25}
-"""The logits that exist at one time."""
-
 
 class TokenScores(NamedTuple):
     """In fp32, one entry per token."""
@@ -59,9 +56,16 @@ def logprobs_of(tokens: Tensor, logits: Tensor, scales: Tensor, normalizers: Ten
     return logits.gather(1, tokens[:, None])[:, 0].float() * scales - normalizers
 
 
+def chunk_bytes(device: torch.device) -> int:
+    """The most logits that the trainer computes at one time."""
+    if device.type == "cuda":
+        return int(min(2**30, torch.cuda.get_device_properties(device).total_memory // 64))
+    return 2**25
+
+
 def score_tokens(model: Decoder, hidden: Tensor, tokens: Tensor, distributions: Distributions) -> TokenScores:
     """Differentiable scores of `tokens`, holding one chunk of logits at a time in both passes."""
-    rows = max(1, CHUNK_BYTES[model.device.type] // (len(model.head) * model.dtype.itemsize))
+    rows = max(1, chunk_bytes(model.device) // (len(model.head) * model.dtype.itemsize))
     rows = 1 << (rows.bit_length() - 1)
     chunks = [slice(start, start + rows) for start in range(0, len(tokens), rows)]
     return TokenScores(*_ChunkedHead.apply(hidden, model.head, tokens, distributions, chunks, model.kernels))

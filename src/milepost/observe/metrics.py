@@ -34,7 +34,7 @@ def step_warnings(groups: Sequence[Group], lesson: Lesson, metrics: Metrics, exa
     if not lesson.shares:
         yield "no episode was scored, so nothing was trained."
     if metrics["train/skipped_updates"]:
-        yield "the gradient was not finite, so the update was skipped and the weights are unchanged."
+        yield "the gradient was not finite, so its update was skipped."
     if exact and metrics["logprob_gap/max"]:
         yield (
             f"sampled and trained log-probabilities differ by up to {metrics['logprob_gap/max']:.3g}, "

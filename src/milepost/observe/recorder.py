@@ -16,6 +16,7 @@ class Recorder:
         self.folder, self.progress, self._exact = folder, progress, exact
         self._times: Metrics = {}
         self._step_began: float | None = None
+        self._had_gradient = False
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -35,6 +36,20 @@ class Recorder:
         self.progress.step(metrics)
         for warning in step_warnings(groups, lesson, metrics, self._exact):
             self.progress.warn(f"step {step}: {warning}")
+        self._had_gradient |= any(
+            share.update.applied and share.update.grad_norm > 0 for share in lesson.shares
+        )
+        if not self._had_gradient and lesson.shares and metrics["reward/flat_groups"] == 1:
+            self.progress.warn(
+                f"step {step}: every group's rewards have been equal, so there has been nothing to learn. "
+                f"Check the reward against the replies in {self.folder.path / 'samples'}."
+            )
+
+    def finish(self) -> None:
+        outcome = (
+            "The trained model is" if self._had_gradient else "No step had a gradient. The untrained model is"
+        )
+        self.progress.note(f"{outcome} in {self.folder.path / 'final'}")
 
     def evaluation(self, step: int, name: str, groups: Sequence[Group]) -> None:
         episodes = [episode for group in groups for episode in group.episodes]

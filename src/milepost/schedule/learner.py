@@ -10,8 +10,11 @@ from torch import Tensor
 
 from milepost.algorithms import clipped_policy_loss, group_advantages
 from milepost.config import AlgorithmConfig
+from milepost.errors import RunError
 from milepost.trace import Episode, Group, Trace
 from milepost.trainers import Backward, Trainer, Update
+
+_MAX_SKIPPED_UPDATES = 10
 
 
 class Share(NamedTuple):
@@ -28,11 +31,12 @@ class Lesson(NamedTuple):
     """In order. Empty when no episode was scored."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Learner:
     trainer: Trainer
     config: AlgorithmConfig
     updates_per_step: int
+    _skipped_in_a_row: int = 0
 
     def learn(self, groups: Sequence[Group]) -> Lesson:
         advantages = group_advantages(groups, self.config)
@@ -51,7 +55,16 @@ class Learner:
                 traces, partial(clipped_policy_loss, self.config), batch_inputs
             )
             shares.append(Share(traces, backward, self.trainer.step(len(backward.scores.logprobs))))
+            self._watch(shares[-1].update)
         return Lesson(advantages, shares)
+
+    def _watch(self, update: Update) -> None:
+        self._skipped_in_a_row = 0 if update.applied else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == _MAX_SKIPPED_UPDATES:
+            raise RunError(
+                f"The gradient was not finite {_MAX_SKIPPED_UPDATES} times in a row, so training has "
+                "diverged. Lower train.lr."
+            )
 
     def _inputs(
         self, episodes: list[Episode], advantages: dict[str, float], first: bool

@@ -66,9 +66,9 @@ class Rollout:
         return Episode(episode_id, prompt.example, trace, text, reply.finish, usage=reply.usage)
 
 
-def sample_seed(seed: int, example_id: str, epoch: int, sample: int, attempt: int = 0) -> int:
+def sample_seed(seed: int, example_id: str, epoch: int, sample: int) -> int:
     """From who the sample is, never from the batch that it sits in."""
-    identity = json.dumps([seed, example_id, epoch, sample, attempt]).encode()
+    identity = json.dumps([seed, example_id, epoch, sample]).encode()
     return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
 
 

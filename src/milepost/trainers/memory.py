@@ -6,12 +6,14 @@ import torch
 
 from milepost.config import TrainConfig
 from milepost.models import Architecture, Decoder
-from milepost.models.head import CHUNK_BYTES
+from milepost.models.head import chunk_bytes
 
 _USABLE_SHARE = 0.8
 """Allocators waste the rest."""
 _AMPLE_TOKENS = {"cuda": 16384, "cpu": 2048}
 """Larger micro-batches take more memory for next to no speed."""
+_SCANT_TOKENS = 2048
+"""Smaller ones lose more to fixed costs and repeated prompts than recomputation takes."""
 
 
 class Budget(NamedTuple):
@@ -25,6 +27,11 @@ def state_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
     return architecture.parameters * (16 + (0 if dtype == torch.float32 else dtype.itemsize))
 
 
+def head_bytes(model: Decoder) -> int:
+    """What a pass takes however few its tokens: a few chunks of logits, and the head's gradient."""
+    return 3 * chunk_bytes(model.device) + 8 * model.head.numel()
+
+
 def plan_budget(model: Decoder, config: TrainConfig, free_bytes: int) -> Budget:
     shape = model.architecture
     # What a layer saves: two sums and their norms, qkv before and after RoPE, attention, gate, up, product.
@@ -34,11 +41,13 @@ def plan_budget(model: Decoder, config: TrainConfig, free_bytes: int) -> Budget:
     # The plain kernels work in fp32, and save their intermediates too.
     layer_bytes = values * (model.dtype.itemsize if model.device.type == "cuda" else 12)
     input_bytes = 2 * shape.hidden_size * model.dtype.itemsize
-    head_bytes = 4 * CHUNK_BYTES[model.device.type] + 8 * model.head.numel()
-    usable = max(0, int(free_bytes * _USABLE_SHARE) - head_bytes)
+    usable = max(0, int((free_bytes - head_bytes(model)) * _USABLE_SHARE))
 
     plain = usable // ((shape.layers + 2) * layer_bytes)
     recomputed = usable // (shape.layers * input_bytes + 3 * layer_bytes)
-    fitting = recomputed if config.recompute_activations else plain
+    recompute = config.recompute_activations
+    if recompute is None:
+        recompute = plain < _SCANT_TOKENS
+    fitting = recomputed if recompute else plain
     tokens = config.tokens_per_microbatch or max(1, min(fitting, _AMPLE_TOKENS[model.device.type]))
     return Budget(tokens, plain)

@@ -25,10 +25,15 @@ _CACHE_SHARE_OF_FREE_MEMORY = 0.45
 class NativeEngine:
     """Runs on its caller's event loop, so whatever else runs there falls between two forward passes."""
 
-    def __init__(self, model: Decoder, config: RolloutConfig, decode: Decode) -> None:
-        """The model becomes the engine's own, as version 0. `decode` serves stop strings."""
+    def __init__(
+        self, model: Decoder, config: RolloutConfig, decode: Decode, reserved_bytes: int = 0
+    ) -> None:
+        """The model becomes the engine's own, as version 0. `decode` serves stop strings.
+
+        `reserved_bytes` of the free memory are a trainer's, and the cache takes its share of the rest.
+        """
         self._model, self._decode = model, decode
-        pages = _cache_pages(model, config)
+        pages = _cache_pages(model, config, reserved_bytes)
         self.cache_tokens = pages * PAGE_TOKENS
         self._scheduler = Scheduler(
             PagePool(pages), config.max_running_requests, _PREFILL_TOKENS[model.device.type]
@@ -113,14 +118,16 @@ class NativeEngine:
             result.set_result(sequence.completion(finish))
 
 
-def _cache_pages(model: Decoder, config: RolloutConfig) -> int:
+def _cache_pages(model: Decoder, config: RolloutConfig, reserved_bytes: int) -> int:
     """Enough for every running request at full length, memory permitting, and always enough for one."""
     per_request = pages_for(model.architecture.context_tokens)
     if config.kv_cache_tokens:
         pages = pages_for(config.kv_cache_tokens)
     else:
         page_bytes = PAGE_TOKENS * cache_bytes_per_token(model.architecture, model.dtype)
-        affordable = int(free_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY) // page_bytes
+        affordable = (
+            int(max(0, free_bytes(model.device) - reserved_bytes) * _CACHE_SHARE_OF_FREE_MEMORY) // page_bytes
+        )
         pages = min(affordable, config.max_running_requests * (per_request + 1))
     if pages < per_request:
         raise InputError(
