@@ -8,7 +8,7 @@ import pickle
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Queue
 from typing import TYPE_CHECKING, Self
 
 from milepost.tasks.health import RewardHealth
@@ -24,7 +24,8 @@ class RewardPool:
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
-        self._queue: SimpleQueue[Call] = SimpleQueue()
+        # Not SimpleQueue, whose timed `get` can block for good when another thread takes the item first.
+        self._queue: Queue[Call] = Queue()
         self._closing = threading.Event()
         self._supervisors: list[Supervisor] = []
         self._health = RewardHealth()

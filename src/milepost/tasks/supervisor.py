@@ -9,7 +9,7 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from milepost.errors import InputError
 from milepost.tasks.channel import Loaded, NotLoaded, Overdue, Ready, Request, Verdict
@@ -34,9 +34,7 @@ class Call:
 
 
 class Supervisor(threading.Thread):
-    def __init__(
-        self, reward: str, timeout_s: float, queue: SimpleQueue[Call], closing: threading.Event
-    ) -> None:
+    def __init__(self, reward: str, timeout_s: float, queue: Queue[Call], closing: threading.Event) -> None:
         super().__init__(name="reward-supervisor", daemon=True)
         self.loaded: Future[None] = Future()
         """Settles when the first worker has the reward, or with the reason why not."""
