@@ -46,7 +46,7 @@ def test_five_million_tokens_are_bit_equal(model, tmp_path):
         f"task.reward={REPOSITORY / 'benchmarks/workloads.py'}:random_reward",
         "run.steps=9",
         "train.lr=2e-5",
-        "rollout.prompts_per_step=384",
+        "rollout.prompts_per_step=352",
         f"rollout.stop_tokens={list(range(0, 150_000, 200))}",  # Mixed lengths, about 200 on average.
         "rollout.kv_cache_tokens=90000",
     ]
