@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.compare import compare
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=8, help="for both, since replies shorten as a run goes on")
+parser.add_argument("--steps", type=int, default=6, help="for both, since replies shorten as a run goes on")
 arguments = parser.parse_args()
 
 # Which of TRL's precisions is faster depends on the processor, so both run.

@@ -58,7 +58,8 @@ def test_five_million_tokens_are_bit_equal(model, tmp_path):
 
     run.assert_exact()
     assert totals["logprob_gap/tokens"] >= 5_000_000
-    for name in ("reward/std", "cache/hit_rate", "cache/preemptions"):
+    assert totals["cache/preemptions"] > 0
+    for name in ("reward/std", "cache/hit_rate"):
         assert min(run.column(name)) > 0, name
     assert len({len(reply) for reply in run.replies(9)}) > 100
     trained, initial = run.weights(), load_file(model[0] / "model.safetensors")

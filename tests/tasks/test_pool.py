@@ -157,18 +157,19 @@ def test_closing_flushes_the_files_that_a_reward_keeps_open(pool_of, score_all, 
 def test_a_pool_closes_after_serving_a_caller_that_keeps_the_interpreter_busy(pool_of, episode):
     async def score_between_forward_passes(pool):
         scores = []
-        for _ in range(40):
+        for _ in range(10):
             scores.append(asyncio.ensure_future(pool.score(episode("1"))))
             await asyncio.sleep(0)
-            sum(range(10**6))
+            sum(n for n in range(300_000))
         return await asyncio.gather(*scores)
 
     def use_pool():
-        with pool_of(PLAIN, workers=8) as pool:
-            scores.extend(asyncio.run(score_between_forward_passes(pool)))
+        for _ in range(3):
+            with pool_of(PLAIN, workers=8) as pool:
+                scores.extend(asyncio.run(score_between_forward_passes(pool)))
 
     scores, caller = [], threading.Thread(target=use_pool, daemon=True)
     caller.start()
     caller.join(timeout=120)
     assert not caller.is_alive()
-    assert scores == [Score(1.0)] * 40
+    assert scores == [Score(1.0)] * 30
