@@ -27,6 +27,16 @@ def test_a_row_does_not_depend_on_its_batch(name, device, dtype):
         assert torch.equal(OPERATIONS[name](kernels, x[5 : 5 + count].clone(), weight), whole[5 : 5 + count])
 
 
+@pytest.mark.skipif(
+    not torch.backends.mkldnn.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    reason="oneDNN has no bf16 on this processor",
+)
+def test_the_librarys_own_bf16_product_is_invariant_too(monkeypatch):
+    """Processors with bf16 instructions take this path. Others emulate it, in orders that vary more."""
+    monkeypatch.setattr("milepost.kernels.products.has_bf16", lambda device_type: True)
+    test_a_row_does_not_depend_on_its_batch("product", CPU, torch.bfloat16)
+
+
 def test_the_probe_sees_a_changed_order_of_summation_even_in_bf16():
     def multiply(tile, row, weight):
         terms = row.float() * weight.float()
