@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from milepost import hardware
-from milepost.config import Config, DataConfig, RolloutConfig
+from milepost.config import Config, DataConfig, EvalConfig, RolloutConfig
 from milepost.data import Dataset, describe_skipped, read_examples, shuffled_epochs
 from milepost.engines import Engine, Sampling
 from milepost.engines.native import NativeEngine
@@ -65,25 +65,12 @@ def assemble(config: Config) -> Iterator[Run]:
         progress.phase("loading the model")
         decode = partial(decode_reply, pretrained.tokenizer)
         trainer = _load_trainer(config, pretrained, context, device)
-        requests = max(
-            [config.rollout.prompts_per_step * config.rollout.samples_per_prompt, *map(len, held_out_prompts)]
-        )
-        running = {"max_running_requests": min(config.rollout.max_running_requests, requests)}
-        engine = NativeEngine(
-            trainer.model.copy(), config.rollout.model_copy(update=running), decode, head_bytes(trainer.model)
-        )
+        engine = _start_engine(config.rollout, trainer.model, decode, sum(map(len, held_out_prompts)))
         rollout = Rollout(
             engine, rewards, decode, sampling, config.rollout.samples_per_prompt, context, config.run.seed
         )
+        held_out = _held_out(config.eval, held_out_prompts[0], rollout) if config.eval else None
 
-        held_out = None
-        if config.eval:
-            once = dataclasses.replace(sampling, temperature=config.eval.temperature)
-            held_out = HeldOut(
-                name=config.eval.data.stem,
-                prompts=[(0, prompt) for prompt in held_out_prompts[0]],
-                rollout=dataclasses.replace(rollout, sampling=once, samples_per_prompt=1),
-            )
         folder.start(config)
         labels = f"labels from {datasets[0].label_key!r}" if datasets[0].label_key else "no label column"
         progress.note(
@@ -194,3 +181,18 @@ def _load_trainer(
     masters = Decoder(architecture, kernels, torch.float32, device)
     pretrained.load_into(masters)
     return DeviceTrainer(masters, dtype, config.train, config.run.steps, keep_reference)
+
+
+def _start_engine(
+    config: RolloutConfig, model: Decoder, decode: Callable[[list[int]], str], held_out_prompts: int
+) -> NativeEngine:
+    """With no more slots than this run can fill, since each costs cache memory and start-up time."""
+    requests = max(config.prompts_per_step * config.samples_per_prompt, held_out_prompts)
+    config = config.model_copy(update={"max_running_requests": min(config.max_running_requests, requests)})
+    return NativeEngine(model.copy(), config, decode, head_bytes(model))
+
+
+def _held_out(config: EvalConfig, prompts: list[Prompt], rollout: Rollout) -> HeldOut:
+    sampling = dataclasses.replace(rollout.sampling, temperature=config.temperature)
+    once = dataclasses.replace(rollout, sampling=sampling, samples_per_prompt=1)
+    return HeldOut(config.data.stem, [(0, prompt) for prompt in prompts], once)
