@@ -13,7 +13,7 @@ import torch
 
 import milepost
 from milepost import assembly, hardware
-from milepost.models import Pretrained
+from milepost.models import Pretrained, decoder
 from milepost.observe import RunFolder
 from milepost.schedule import learner
 from tests.support.models import (
@@ -162,6 +162,23 @@ def test_memory_settings_change_the_work_and_not_the_result(train, plain, settin
     assert run.metrics[0][metric] != plain.metrics[0][metric]
     assert run.samples() == plain.samples()
     assert run.metrics[0]["grad_norm"] == pytest.approx(plain.metrics[0]["grad_norm"], rel=1e-5)
+
+
+def test_recomputation_runs_each_layer_again_and_changes_no_weight(train, plain, monkeypatch):
+    calls, checkpoint = [], decoder.checkpoint
+    monkeypatch.setattr(decoder, "checkpoint", lambda *a, **k: calls.append(1) or checkpoint(*a, **k))
+    train()
+    assert not calls
+    assert same_weights(train("train.recompute_activations=true"), plain)
+    assert calls
+
+
+def test_rows_with_empty_labels_are_named_and_not_trained_on(train, tmp_path, capsys):
+    rows = write_lines(
+        tmp_path / "rows.jsonl", [{"prompt": "a", "answer": label} for label in ("1", "", "3")]
+    )
+    assert {line["example_id"] for line in train(f"data.path={rows}").samples()} == {"0", "2"}
+    assert "empty label: 1 (line 2)" in capsys.readouterr().err
 
 
 def test_the_gap_is_measured_and_a_broken_promise_is_reported(train, monkeypatch, capsys):
