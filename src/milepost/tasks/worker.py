@@ -9,10 +9,10 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from milepost.errors import InputError
+from milepost.runtime.tracebacks import user_traceback
 from milepost.tasks.channel import Channel, Loaded, NotLoaded, Overdue, Ready, Request, Verdict
 from milepost.tasks.loading import Reward, load_reward
 from milepost.tasks.scores import to_score
-from milepost.tasks.tracebacks import user_traceback
 from milepost.trace import Score
 
 _TICKS_PER_TIMEOUT = 20

@@ -1,8 +1,8 @@
-"""Runs a command, then ends every process that came of it: `guard.py OWNER_PID KEPT_FD COMMAND...`.
+"""Runs a command, then ends every process that came of it: `guard.py OWNER_PID KEPT,FDS COMMAND...`.
 
 The end comes when the command exits, when standard input is written to or closed, or when the owner dies.
-This takes a process of its own, because a reward that spins in C code lets no thread or signal handler of
-its worker run. It is run by its path and imports nothing of ours, to stay small.
+This takes a process of its own, because a child that is frozen, or spins in C code, runs none of its threads
+or signal handlers. It is run by its path and imports nothing of ours, to stay small.
 """
 
 import ctypes
@@ -19,14 +19,19 @@ _POLL_S = 0.05
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def guard(owner_pid: int, kept_fd: int, command: list[str]) -> int:
+def guard(owner_pid: int, kept_fds: list[int], command: list[str]) -> int:
     """Returns the command's exit status as a shell would: 128 + N after signal N."""
     if sys.platform == "linux":
         # Orphans then pass to us instead of to init, so that even a daemon stays a descendant.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[kept_fd], process_group=0)
-    os.close(kept_fd)
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=kept_fds, process_group=0)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    for fd in kept_fds:
+        os.close(fd)
     try:
         # A fork of the owner may hold our input open after the owner has died.
         while os.getppid() == owner_pid and not select.select([sys.stdin], [], [], _POLL_S)[0]:
@@ -59,4 +64,4 @@ def _end_descendants(group: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(guard(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))
+    sys.exit(guard(int(sys.argv[1]), [int(fd) for fd in sys.argv[2].split(",") if fd], sys.argv[3:]))

@@ -3,7 +3,7 @@
 import traceback
 from pathlib import Path
 
-_OUR_FOLDER = str(Path(__file__).parent)
+_OUR_FOLDER = Path(__file__).parents[1]
 
 
 def user_traceback(error: BaseException) -> str:
@@ -14,7 +14,9 @@ def user_traceback(error: BaseException) -> str:
 
 
 def _is_machinery(filename: str) -> bool:
-    folder = Path(filename).parent
+    path = Path(filename)
     return (
-        str(folder) == _OUR_FOLDER or folder.name == "importlib" or filename.startswith("<frozen importlib")
+        path.is_relative_to(_OUR_FOLDER)
+        or path.parent.name == "importlib"
+        or filename.startswith("<frozen importlib")
     )
