@@ -66,7 +66,7 @@ def test_paths_in_a_file_start_from_its_folder(file):
     assert config.model.path == str(file.parent / "tiny")
     assert config.data.path == file.parent / "données.jsonl"
     assert config.task.reward == f"{file.parent / 'task.py'}:score"
-    assert config.eval.data == file.parent.parent / "held_out.csv"
+    assert config.eval.data == {"held_out": file.parent.parent / "held_out.csv"}
 
 
 def test_paths_in_overrides_start_from_the_working_directory(file):
@@ -146,7 +146,7 @@ def test_later_overrides_win_and_tables_merge(file):
         ("train.temperature=1", "Did you mean rollout.temperature?"),
         ("eval.temprature=1", "Did you mean eval.temperature?"),
         ("model.pth=a", "Did you mean model.path?"),
-        ("eval.path=a", "[eval] takes data, temperature."),
+        ("eval.path=a", "[eval] takes data, every, mode,"),
         ("run.zzz=1", "run.zzz is not a setting. [run] takes dir, steps"),
         ("rollouts.top_p=1", "[rollouts] is not a section. Did you mean [rollout]?"),
         ("optimizer.lr=1", "Did you mean train.lr?"),

@@ -4,26 +4,32 @@ from milepost.config.load import load_config
 from milepost.config.sections import (
     MAX_KEPT_TOKENS,
     AlgorithmConfig,
+    CheckpointConfig,
     Config,
     DataConfig,
     EvalConfig,
     ModelConfig,
     RolloutConfig,
     RunConfig,
+    ScheduleConfig,
     TaskConfig,
     TrainConfig,
+    WeightsConfig,
 )
 
 __all__ = [
     "MAX_KEPT_TOKENS",
     "AlgorithmConfig",
+    "CheckpointConfig",
     "Config",
     "DataConfig",
     "EvalConfig",
     "ModelConfig",
     "RolloutConfig",
     "RunConfig",
+    "ScheduleConfig",
     "TaskConfig",
     "TrainConfig",
+    "WeightsConfig",
     "load_config",
 ]

@@ -41,6 +41,8 @@ _OTHER_NAMES = {
     "model_name_or_path": "model.path",
     "num_generations": "rollout.samples_per_prompt",
     "output_dir": "run.dir",
+    "save_steps": "checkpoint.every",
+    "save_total_limit": "checkpoint.keep",
 }
 
 

@@ -10,8 +10,16 @@ def anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     """Start relative paths from `folder`. Values that are not paths are left for validation to report."""
     for (section, name), anchor in _ANCHORS.items():
         table = settings.get(section)
-        if isinstance(table, dict) and isinstance(value := table.get(name), str | os.PathLike) and value:
-            table[name] = anchor(os.fspath(value), folder)
+        if isinstance(table, dict) and name in table:
+            table[name] = _anchor_each(table[name], anchor, folder)
+
+
+def _anchor_each(value: Any, anchor: Callable[[str, Path], str], folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {name: _anchor_each(item, anchor, folder) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_anchor_each(item, anchor, folder) for item in value]
+    return anchor(os.fspath(value), folder) if isinstance(value, str | os.PathLike) and value else value
 
 
 def _absolute(path: str, folder: Path) -> str:
@@ -25,15 +33,23 @@ def _model(name: str, folder: Path) -> str:
     return path if cannot_be_hub_name or os.path.isdir(path) else name
 
 
-def _reward(reward: str, folder: Path) -> str:
-    source, _, function = reward.rpartition(":")
-    return f"{_absolute(source, folder)}:{function}" if source.endswith(".py") else reward
+def _code(setting: str, folder: Path) -> str:
+    source, _, name = setting.rpartition(":")
+    return f"{_absolute(source, folder)}:{name}" if source.endswith(".py") else setting
+
+
+def _argument(argument: str, folder: Path) -> str:
+    """Only one that starts with `./` or `../` is known to be a path."""
+    return _absolute(argument, folder) if argument.startswith(("./", "../")) else argument
 
 
 _ANCHORS: dict[tuple[str, str], Callable[[str, Path], str]] = {
     ("run", "dir"): _absolute,
     ("model", "path"): _model,
     ("data", "path"): _absolute,
-    ("task", "reward"): _reward,
+    ("task", "reward"): _code,
+    ("schedule", "buffer"): _code,
     ("eval", "data"): _absolute,
+    ("eval", "function"): _code,
+    ("eval", "command"): _argument,
 }

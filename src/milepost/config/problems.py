@@ -30,7 +30,7 @@ def _describe(problem: ErrorDetails) -> str:
     value = problem["input"]
     unknown = problem["type"] in ("extra_forbidden", "invalid_key")
     match [str(part) for part in problem["loc"]]:
-        case []:
+        case [] | [_] if problem["type"] == "value_error":
             return f"{problem['ctx']['error']}."
         case [name] if unknown:
             return _unknown_section(name, value) if isinstance(value, dict) else _outside_sections(name)

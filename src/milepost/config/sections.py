@@ -34,6 +34,7 @@ def _check_name(name: object) -> object:
 Converted = Strict(False)
 Name = Annotated[str, BeforeValidator(_check_name)]
 Location = Annotated[Path, Converted, BeforeValidator(_check_name), PlainSerializer(str)]
+Gpus = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Converted]
 DecayRate = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -116,10 +117,18 @@ class RolloutConfig(Section):
     """Ids that end a reply, besides the model's own."""
     stop_strings: Annotated[tuple[str, ...], Converted] = ()
     """Text that ends a reply and stays in it."""
+    engines: int = Field(default=1, ge=1, le=64)
+    """Engines that roll out. One runs inside this process; several, or any with `gpus`, in their own."""
+    gpus: Gpus = ()
+    """The GPUs that engine processes are dealt to. Unless given, all but the trainer's, or else that one."""
+    engine_timeout_s: float = Field(default=120.0, gt=0)
+    """An engine process that answers no health check for this long is restarted."""
     max_running_requests: int = Field(default=512, ge=1)
-    """Replies that the engine generates at once."""
+    """Episodes that each engine works on at once."""
     kv_cache_tokens: int | None = Field(default=None, ge=1)
-    """The size of the engine's key-value cache. Sized from free memory unless given."""
+    """The size of each engine's key-value cache. Sized from free memory unless given."""
+    kv_on_update: Literal["recompute", "keep"] = "recompute"
+    """When weights change under a running request, compute its context again, or keep the old one."""
 
     @field_validator("samples_per_prompt")
     @classmethod
@@ -159,6 +168,19 @@ class RolloutConfig(Section):
         return strings
 
 
+class ScheduleConfig(Section):
+    max_staleness: int = Field(default=0, ge=0)
+    """How many steps a group's oldest token may lag the trainer. Above 0, rollout and training overlap."""
+    on_stale: Literal["wait", "retry", "discard"] = "wait"
+    """For a group that the next step would push past the limit: wait for it, sample it again, or drop it."""
+    replace_flat_groups: bool = False
+    """Replace each group whose rewards are all equal with the next prompt's."""
+    max_refused_groups: int = Field(default=512, ge=1)
+    """The run stops when the buffer has refused this many groups in a row."""
+    buffer: Name | None = None
+    """Your own subclass of `milepost.Buffer`, as `file.py:Class` or `package.module:Class`."""
+
+
 class AlgorithmConfig(Section):
     name: Literal["grpo"] = "grpo"
     """The algorithm."""
@@ -170,6 +192,10 @@ class AlgorithmConfig(Section):
     """The probability ratio is clipped above at 1 plus this."""
     kl_coef: float = Field(default=0.0, ge=0)
     """Weight of the KL divergence from the starting model, which is loaded only when this is above 0."""
+    correction: Literal["truncate", "mask", "none"] = "truncate"
+    """How tokens from other weights are corrected for: cap their importance weights, or leave them out."""
+    correction_limit: float = Field(default=2.0, gt=1)
+    """`truncate` caps a weight at this. `mask` leaves out a token that is off by more than this factor."""
 
 
 class TrainConfig(Section):
@@ -193,11 +219,82 @@ class TrainConfig(Section):
     """Recompute each layer in the backward pass. Unless given, only for micro-batches that need it."""
 
 
+class WeightsConfig(Section):
+    transport: Literal["auto", "shared-memory", "cuda-ipc", "disk"] = "auto"
+    """How weights reach engine processes. `auto` takes the fastest that the machine allows."""
+
+
+class CheckpointConfig(Section):
+    every: int = Field(default=25, ge=1)
+    """Steps between checkpoints. A run also saves when it ends or is stopped."""
+    keep: int = Field(default=2, ge=0)
+    """How many of the newest checkpoints stay. With 0, none is written."""
+
+
 class EvalConfig(Section):
-    data: Location
-    """Held-out examples, read like `data.path` and scored before and after training."""
+    data: dict[Name, Location] = Field(default_factory=dict)
+    """Held-out examples, read like `data.path`: a file, a list of files, or a table of names and files."""
+    every: int | None = Field(default=None, ge=1)
+    """Steps between evaluations, besides those before and after training."""
+    mode: Literal["shared", "dedicated", "external"] = "shared"
+    """On the rollout engines, on engines of its own, or by your `function` or `command`."""
+    samples_per_prompt: int = Field(default=1, ge=1)
+    """Replies to each prompt, and the largest k of pass@k."""
     temperature: float = Field(default=0.0, ge=0)
     """0 takes the likeliest token."""
+    pass_reward: float = 1.0
+    """The least reward that counts as a pass."""
+    timeout_s: float = Field(default=3600.0, gt=0)
+    """An evaluation that takes longer is ended, and its point is skipped."""
+    gpus: Gpus = ()
+    """`dedicated`: one engine starts on each. Unless given, one engine shares the trainer's device."""
+    function: Name | None = None
+    """`external`: `file.py:function` or `package.module:function`, called with a model folder."""
+    command: Annotated[tuple[str, ...], Converted] = ()
+    """`external`: a program and its arguments, in which `{folder}` stands for a model folder."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _name_the_sets(cls, data: object) -> object:
+        if isinstance(data, dict):
+            return data
+        paths: Any = data if isinstance(data, list | tuple) else [data]
+        if not all(isinstance(path, str | Path) for path in paths):
+            raise ValueError('must be a path in quotes, a list of them, or a table such as { a = "a.jsonl" }')
+        sets = {Path(path).stem: path for path in paths}
+        if len(sets) < len(paths):
+            raise ValueError('needs distinct names. Give them in a table, such as { a = "a/test.jsonl" }')
+        return sets
+
+    @model_validator(mode="after")
+    def _mode_has_what_it_needs(self) -> Self:
+        if self.mode == "external":
+            if bool(self.function) == bool(self.command):
+                raise ValueError('eval.mode is "external", so set one of eval.function and eval.command')
+            if self.command and not any("{folder}" in argument for argument in self.command):
+                raise ValueError("eval.command must hold {folder}, where the model's folder goes")
+        elif not self.data and not (self.function or self.command):
+            raise ValueError('eval.data is missing. Add data = "..." under [eval]')
+        elif self.samples_per_prompt > 1 and not self.temperature:
+            raise ValueError(
+                "eval.samples_per_prompt is above 1, but at eval.temperature 0 all samples are equal. "
+                "Set a temperature, such as 0.6"
+            )
+        for name, modes in _EVAL_MODES_OF.items():
+            default = EvalConfig.model_fields[name].get_default(call_default_factory=True)
+            if self.mode not in modes and getattr(self, name) != default:
+                raise ValueError(
+                    f'eval.{name} has no effect when eval.mode is "{self.mode}". '
+                    f'Remove it, or set eval.mode to "{modes[0]}"'
+                )
+        return self
+
+
+_EVAL_MODES_OF = {
+    **dict.fromkeys(["data", "samples_per_prompt", "temperature", "pass_reward"], ("shared", "dedicated")),
+    **dict.fromkeys(["function", "command"], ("external",)),
+    "gpus": ("dedicated",),
+}
 
 
 class Config(Section):
@@ -206,8 +303,11 @@ class Config(Section):
     data: DataConfig
     task: TaskConfig
     rollout: RolloutConfig = RolloutConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
+    weights: WeightsConfig = WeightsConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig | None = None
 
     @model_validator(mode="after")
