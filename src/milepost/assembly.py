@@ -13,7 +13,7 @@ from milepost import hardware
 from milepost.config import Config, DataConfig, EvalConfig, RolloutConfig
 from milepost.data import Dataset, describe_skipped, read_examples, shuffled_epochs
 from milepost.engines import Engine, Sampling
-from milepost.engines.native import NativeEngine
+from milepost.engines.native import NativeEngine, plan_cache_tokens
 from milepost.errors import InputError
 from milepost.kernels import select_kernels
 from milepost.models import Decoder, Pretrained
@@ -94,7 +94,7 @@ def assemble(config: Config) -> Iterator[Run]:
 
 def _read_datasets(config: Config) -> list[Dataset]:
     """The training data, then the held-out data if there is any."""
-    paths = [config.data.path, *([config.eval.data] if config.eval else [])]
+    paths = [config.data.path, *(config.eval.data.values() if config.eval else [])]
     datasets = [
         read_examples(p, prompt_key=config.data.prompt_key, label_key=config.data.label_key) for p in paths
     ]
@@ -189,10 +189,12 @@ def _start_engine(
     """With no more slots than this run can fill, since each costs cache memory and start-up time."""
     requests = max(config.prompts_per_step * config.samples_per_prompt, held_out_prompts)
     config = config.model_copy(update={"max_running_requests": min(config.max_running_requests, requests)})
-    return NativeEngine(model.copy(), config, decode, head_bytes(model))
+    room_bytes = int(0.45 * (hardware.free_bytes(model.device) - head_bytes(model)))
+    tokens = plan_cache_tokens(model.architecture, model.dtype, config, room_bytes)
+    return NativeEngine(model.copy(), config.model_copy(update={"kv_cache_tokens": tokens}), decode)
 
 
 def _held_out(config: EvalConfig, prompts: list[Prompt], rollout: Rollout) -> HeldOut:
     sampling = dataclasses.replace(rollout.sampling, temperature=config.temperature)
     once = dataclasses.replace(rollout, sampling=sampling, samples_per_prompt=1)
-    return HeldOut(config.data.stem, [(0, prompt) for prompt in prompts], once)
+    return HeldOut(next(iter(config.data)), [(0, prompt) for prompt in prompts], once)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -139,3 +140,9 @@ class Group:
 
     id: str
     episodes: tuple[Episode, ...]
+
+    @cached_property
+    def version(self) -> int:
+        """Of the weights that drew its oldest token."""
+        records = (sampled for episode in self.episodes for _, sampled in episode.trace.sampled_spans())
+        return min(int(record.versions.min()) for record in records)

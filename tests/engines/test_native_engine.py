@@ -168,16 +168,48 @@ def test_cached_pages_do_not_outlive_their_weights(tiny, tmp_path, device):
     assert drawn(generate(engine, [request(PROMPT, 5)])) == drawn(generate(fresh, [request(PROMPT, 5)]))
 
 
-def test_nothing_is_sampled_from_half_an_update(tiny):
+def test_a_kept_context_keeps_its_version_and_serves_no_other_request(tiny, tmp_path, device):
+    old, new = load_decoder(tiny, device), load_decoder(save_model(tmp_path, seed=1), device)
+    engine = make_engine(old, kv_on_update="keep")
+
+    async def update_in_flight():
+        running = asyncio.create_task(engine.generate(request(PROMPT, max_new_tokens=40)))
+        await after_passes(20)
+        await engine.update_weights(1, new.named_weights().items())
+        return await running
+
+    mixed = asyncio.run(update_in_flight())
+    assert mixed.sampled.versions.tolist() == [0] * 20 + [1] * 20
+    assert mixed.sampled.context_versions.tolist() == [0] * 40
+
+    ids = torch.tensor([*PROMPT, *mixed.tokens]).long()[None]
+    with torch.no_grad():
+        context = load_reference(tiny)(ids[:, :89]).past_key_values
+        logits = load_reference(tmp_path)(ids[:, 89:-1], past_key_values=context).logits[0]
+    expected = logits.log_softmax(-1).gather(1, ids[0, 90:, None])[:, 0]
+    assert mixed.sampled.logprobs[20:] == pytest.approx(expected.numpy(), abs=1e-4)
+
+    next_turn = [request([*PROMPT, *mixed.tokens], 5)]
+    assert drawn(generate(engine, next_turn)) == drawn(generate(make_engine(new), next_turn))
+
+
+def test_nothing_is_sampled_from_half_an_update_and_no_token_is_lost(tiny):
     model = load_decoder(tiny)
     engine, weights = make_engine(model), list(model.named_weights().items())
-    with pytest.raises(ValueError, match="missing"):
-        asyncio.run(engine.update_weights(1, weights[:3]))
-    with pytest.raises(ValueError, match="missing"):
-        generate(engine, [request(PROMPT)])
+    (undisturbed,) = generate(engine, [request(PROMPT)])
 
-    asyncio.run(engine.update_weights(1, weights))
-    assert set(generate(engine, [request(PROMPT)])[0].sampled.versions) == {1}
+    async def fail_then_retry():
+        running = asyncio.create_task(engine.generate(request(PROMPT)))
+        await after_passes(3)
+        with pytest.raises(ValueError, match="missing"):
+            await engine.update_weights(1, [(name, weight * 0) for name, weight in weights[:3]])
+        await after_passes(20)
+        await engine.update_weights(1, weights)
+        return await running
+
+    reply = asyncio.run(fail_then_retry())
+    assert reply.sampled.versions.tolist() == [0] * 3 + [1] * 5
+    assert drawn([reply]) == drawn([undisturbed])
     with pytest.raises(ValueError, match="does not follow"):
         asyncio.run(engine.update_weights(1, weights))
 

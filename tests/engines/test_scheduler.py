@@ -5,7 +5,7 @@ import pytest
 
 from milepost.engines.native.pages import PAGE_TOKENS, PagePool
 from milepost.engines.native.scheduler import Scheduler
-from milepost.engines.native.sequence import Sequence
+from milepost.engines.native.sequence import Draw, Sequence
 from tests.support.models import request
 
 
@@ -17,10 +17,14 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
     scheduler, cache, live = Scheduler(pool, max_running, prefill_tokens), {}, []
     opening = rng.integers(0, 2, 80)
 
+    keep_context = seed % 2 == 1
+
     def cells(sequence, start, end):
+        """Each holds the oldest version that went into it, and its tokens."""
+        assert keep_context or sequence.context_version == scheduler.version
         for position in range(start, end):
             page, offset = divmod(position, PAGE_TOKENS)
-            yield (sequence.pages[page], offset), (scheduler.version, sequence.tokens[: position + 1])
+            yield (sequence.pages[page], offset), (sequence.context_version, sequence.tokens[: position + 1])
 
     for turn in range(20_000):
         if turn < 100 and rng.random() < 0.15:
@@ -32,7 +36,7 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
                 live.append(Sequence(request(prompt, max_new_tokens=int(rng.integers(1, 45)))))
                 scheduler.add(live[-1])
         if turn < 200 and rng.random() < 0.02:
-            scheduler.change_version(scheduler.version + 1)
+            scheduler.change_version(scheduler.version + 1, keep_context)
         if live and rng.random() < 0.02:
             scheduler.remove(live.pop(rng.integers(len(live))))
         if not live:
@@ -52,8 +56,9 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
         for source, target in batch.page_copies:
             cache.update({(target, n): cache.get((source, n)) for n in range(PAGE_TOKENS)})
         for sequence, row in zip(batch.drawing, batch.drawing_rows, strict=True):
-            assert rows[row][1] == (scheduler.version, sequence.tokens)
-            sequence.append(int(rng.integers(0, 2)), 0.0, scheduler.version, None)
+            assert rows[row][1] == (sequence.context_version, sequence.tokens)
+            assert sequence.drawn or sequence.context_version == scheduler.version
+            sequence.append(Draw(int(rng.integers(0, 2)), 0.0, 0.0, None), scheduler.version)
             if sequence.finish(str):
                 scheduler.remove(sequence)
                 live.remove(sequence)

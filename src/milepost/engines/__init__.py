@@ -1,5 +1,5 @@
 """Engines draw tokens."""
 
-from milepost.engines.protocol import Completion, Engine, Request, Sampling
+from milepost.engines.protocol import Completion, Engine, EngineLost, Request, Sampling
 
-__all__ = ["Completion", "Engine", "Request", "Sampling"]
+__all__ = ["Completion", "Engine", "EngineLost", "Request", "Sampling"]

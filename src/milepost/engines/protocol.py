@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from milepost.models import NamedWeights
-from milepost.trace import Finish, Ints, Sampled, Usage
+from milepost.trace import Finish, Floats, Ints, Sampled, Usage
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Completion:
     sampled: Sampled
     finish: Finish | Literal["abort"]
     usage: Usage
+    unrestricted_logprobs: Floats | None = None
+    """Where only some ids were kept: each token's log-probability among all ids, if the engine tells."""
+
+
+class EngineLost(Exception):
+    """The engine died, hung or failed. The request is not at fault, and may go to another."""
 
 
 class Engine(Protocol):

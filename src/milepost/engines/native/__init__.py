@@ -1,5 +1,5 @@
 """The embedded engine, which runs the trainer's own decoder."""
 
-from milepost.engines.native.engine import NativeEngine
+from milepost.engines.native.engine import NativeEngine, plan_cache_tokens
 
-__all__ = ["NativeEngine"]
+__all__ = ["NativeEngine", "plan_cache_tokens"]

@@ -1,6 +1,7 @@
 """The native engine's face: requests in, completions out, one forward pass at a time."""
 
 import asyncio
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -14,48 +15,61 @@ from milepost.engines.native.sequence import Decode, Sequence
 from milepost.engines.protocol import Completion, Request
 from milepost.errors import InputError
 from milepost.hardware import free_bytes
-from milepost.models import Decoder, NamedWeights
+from milepost.models import Architecture, Decoder, NamedWeights
 from milepost.trace import Finish
 
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
-_CACHE_SHARE_OF_FREE_MEMORY = 0.45
-"""The rest is left for the trainer's activations."""
+_CACHE_SHARE_OF_FREE_MEMORY = 0.85
+"""Unless the cache's size is given. The rest is for a forward pass."""
 
 
 class NativeEngine:
     """Runs on its caller's event loop, so whatever else runs there falls between two forward passes."""
 
-    def __init__(
-        self, model: Decoder, config: RolloutConfig, decode: Decode, reserved_bytes: int = 0
-    ) -> None:
-        """The model becomes the engine's own, as version 0. `decode` serves stop strings.
-
-        `reserved_bytes` of the free memory are a trainer's, and the cache takes its share of the rest.
-        """
+    def __init__(self, model: Decoder, config: RolloutConfig, decode: Decode) -> None:
+        """The model becomes the engine's own, as version 0. `decode` serves stop strings."""
         self._model, self._decode = model, decode
-        pages = _cache_pages(model, config, reserved_bytes)
-        self.cache_tokens = pages * PAGE_TOKENS
+        self._keeps_context = config.kv_on_update == "keep"
+        room_bytes = int(free_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY)
+        self.cache_tokens = plan_cache_tokens(model.architecture, model.dtype, config, room_bytes)
+        pages = self.cache_tokens // PAGE_TOKENS
         self._scheduler = Scheduler(
             PagePool(pages), config.max_running_requests, _PREFILL_TOKENS[model.device.type]
         )
         with torch.no_grad():
             self._runner = Runner(model, pages, config.max_running_requests)
+        # On a stream of its own, and a preferred one, a pass does not queue behind a trainer's kernels.
+        self._stream = torch.cuda.Stream(model.device, priority=-1) if model.device.type == "cuda" else None
+        self._wait_for_caller()
         self._requests: dict[str, tuple[Sequence, asyncio.Future[Completion]]] = {}
         self._driver: asyncio.Task[None] | None = None
-        self._fault: BaseException | None = None
+        self.fault: BaseException | None = None
+        """Why nothing is sampled until a whole update arrives. After half an update, requests wait for it."""
+        self._crash: Exception | None = None
+
+    @property
+    def version(self) -> int:
+        return self._scheduler.version
+
+    @property
+    def requests(self) -> int:
+        """Running or waiting."""
+        return len(self._requests)
 
     async def generate(self, request: Request) -> Completion:
-        self._check(request)
+        self.check(request)
+        if self._crash:
+            raise self._crash
         sequence = Sequence(request)
         result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         self._requests[request.id] = (sequence, result)
         self._scheduler.add(sequence)
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
+        self._wake()
         try:
             return await result
         except asyncio.CancelledError:
-            await self.abort(request.id)
+            if self._requests.get(request.id) == (sequence, result):
+                self._end(request.id, "abort")
             raise
 
     async def abort(self, request_id: str) -> None:
@@ -65,15 +79,28 @@ class NativeEngine:
     async def update_weights(self, version: int, weights: NamedWeights) -> None:
         if version <= self._scheduler.version:
             raise ValueError(f"version {version} does not follow version {self._scheduler.version}")
+        if self._stream:
+            self._stream.synchronize()  # A prefill chunk draws no token, so nothing has waited for it.
         try:
             self._model.load_weights(weights)
+            self._wait_for_caller()
         except BaseException as error:
-            self._fault = error  # Half of an update must not be sampled from.
+            self.fault = error  # Half of an update must not be sampled from.
             raise
-        self._fault = None
-        self._scheduler.change_version(version)
+        self._crash = self.fault = None
+        self._scheduler.change_version(version, self._keeps_context)
+        self._wake()
 
-    def _check(self, request: Request) -> None:
+    def _wait_for_caller(self) -> None:
+        if self._stream:
+            torch.cuda.current_stream(self._model.device).synchronize()
+
+    def _wake(self) -> None:
+        if self._requests and (self._driver is None or self._driver.done()):
+            self._driver = asyncio.create_task(self._drive())
+
+    def check(self, request: Request) -> None:
+        """Raises ValueError for a request that `generate` would refuse."""
         shape, prompt, sampling = self._model.architecture, request.prompt, request.sampling
         if request.id in self._requests:
             raise ValueError(f"request {request.id} is already running")
@@ -86,11 +113,12 @@ class NativeEngine:
 
     async def _drive(self) -> None:
         try:
-            while self._requests:
-                self._step()
+            while self._requests and not self.fault:
+                with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                    self._step()
                 await asyncio.sleep(0)
         except Exception as error:
-            self._fault = error  # The cache may name pages that were never written.
+            self._crash = self.fault = error  # The cache may name pages that were never written.
             for sequence, result in self._requests.values():
                 self._scheduler.remove(sequence)
                 if not result.done():
@@ -99,15 +127,13 @@ class NativeEngine:
 
     @torch.no_grad()
     def _step(self) -> None:
-        if self._fault:
-            raise self._fault
         batch = self._scheduler.next_batch()
         hidden = self._runner.run(batch)
         if not batch.drawing:
             return
         draws = draw_tokens(self._model, hidden, batch.drawing)
-        for sequence, (token, logprob, kept) in zip(batch.drawing, draws, strict=True):
-            sequence.append(token, logprob, self._scheduler.version, kept)
+        for sequence, draw in zip(batch.drawing, draws, strict=True):
+            sequence.append(draw, self._scheduler.version)
             if finish := sequence.finish(self._decode):
                 self._end(sequence.request.id, finish)
 
@@ -118,20 +144,17 @@ class NativeEngine:
             result.set_result(sequence.completion(finish))
 
 
-def _cache_pages(model: Decoder, config: RolloutConfig, reserved_bytes: int) -> int:
-    """Enough for every running request at full length, memory permitting, and always enough for one."""
-    per_request = pages_for(model.architecture.context_tokens)
+def plan_cache_tokens(shape: Architecture, dtype: torch.dtype, config: RolloutConfig, room_bytes: int) -> int:
+    """Enough for every running request at full length, room permitting, and always enough for one."""
+    per_request = pages_for(shape.context_tokens)
     if config.kv_cache_tokens:
         pages = pages_for(config.kv_cache_tokens)
     else:
-        page_bytes = PAGE_TOKENS * cache_bytes_per_token(model.architecture, model.dtype)
-        affordable = (
-            int(max(0, free_bytes(model.device) - reserved_bytes) * _CACHE_SHARE_OF_FREE_MEMORY) // page_bytes
-        )
+        affordable = max(0, room_bytes) // (PAGE_TOKENS * cache_bytes_per_token(shape, dtype))
         pages = min(affordable, config.max_running_requests * (per_request + 1))
     if pages < per_request:
         raise InputError(
             f"The key-value cache has room for {pages * PAGE_TOKENS} tokens, but a prompt and its reply may "
-            f"take {model.architecture.context_tokens}. Lower rollout.max_new_tokens, or free some memory."
+            f"take {shape.context_tokens}. Lower rollout.max_new_tokens, or free some memory."
         )
-    return pages
+    return pages * PAGE_TOKENS

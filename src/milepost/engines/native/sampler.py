@@ -1,14 +1,12 @@
 """Draws one token per sequence. Nothing here lets one row affect another."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from milepost.config import MAX_KEPT_TOKENS
-from milepost.engines.native.sequence import Sequence
+from milepost.engines.native.sequence import Draw, Sequence
 from milepost.engines.protocol import Sampling
 from milepost.errors import RunError
 from milepost.models import Decoder, Distributions, logprobs_of
@@ -17,10 +15,7 @@ from milepost.trace import Ints
 _WHOLE_MASS = 2**40
 
 
-def draw_tokens(
-    model: Decoder, hidden: Tensor, sequences: list[Sequence]
-) -> Iterator[tuple[int, float, Ints | None]]:
-    """For each sequence: a token, its log-probability and, if not all, the ids that it was drawn from."""
+def draw_tokens(model: Decoder, hidden: Tensor, sequences: list[Sequence]) -> list[Draw]:
     kernels, device = model.kernels, model.device
     samplings = [sequence.request.sampling for sequence in sequences]
     kept: list[Ints | None] = [None] * len(sequences)
@@ -30,7 +25,7 @@ def draw_tokens(
     fractions = torch.from_numpy(uniforms(seeds, positions)).to(device, non_blocking=True)
 
     logits = kernels.product(hidden, model.head)
-    normalizers, _ = kernels.normalize(logits, scales)
+    normalizers = unrestricted = kernels.normalize(logits, scales)[0]
     if rows := [row for row, s in enumerate(samplings) if s.top_k or s.top_p < 1 or not s.temperature]:
         likeliest = _likeliest(
             logits[rows], scales[rows], normalizers[rows], [samplings[row] for row in rows]
@@ -40,12 +35,12 @@ def draw_tokens(
         normalizers, _ = kernels.normalize(Distributions(scales, kept).restrict(logits), scales)
 
     tokens = kernels.draw(logits, scales, normalizers, fractions)
-    logprobs = logprobs_of(tokens, logits, scales, normalizers).cpu()
+    logprobs = logprobs_of(tokens, logits, scales, torch.stack([normalizers, unrestricted])).cpu()
     if not logprobs.isfinite().all():
         raise RunError(
             "The model's logits are not finite. Its weights are damaged, or training has diverged."
         )
-    return zip(tokens.tolist(), logprobs.tolist(), kept, strict=True)
+    return list(map(Draw, tokens.tolist(), *logprobs.tolist(), kept))
 
 
 def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.float64]:

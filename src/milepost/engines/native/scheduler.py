@@ -42,10 +42,11 @@ class Scheduler:
         (self._running if sequence.pages else self._waiting).remove(sequence)
         self._release(sequence)
 
-    def change_version(self, version: int) -> None:
-        """Running sequences keep their tokens, and compute their context again with the new weights."""
+    def change_version(self, version: int, keep_context: bool = False) -> None:
+        """Running sequences keep their tokens, and unless told otherwise compute their context again."""
         self.version = version
-        while self._running:
+        # One that is part-way through its prefill starts again either way. Only the youngest can be.
+        while self._running and not (keep_context and _is_decoding(self._running[-1])):
             self._suspend_youngest()
 
     def next_batch(self) -> Batch:
@@ -72,11 +73,13 @@ class Scheduler:
         sequence.computed = end = min(len(sequence.tokens), start + budget - batch.rows)
         batch.chunks.append(Chunk(sequence, start, end))
         batch.rows += end - start
-        # A layer stores its keys before it attends, so even this batch may use these pages.
-        for index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
-            self._pool.publish(sequence.page_key(index, self.version), sequence.pages[index])
+        # A context that was kept from older weights serves its own sequence and no other.
+        if shareable := sequence.context_version == self.version:
+            # A layer stores its keys before it attends, so even this batch may use these pages.
+            for index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
+                self._pool.publish(sequence.page_key(index, self.version), sequence.pages[index])
         if end == len(sequence.tokens):
-            for drawing in (sequence, *self._admit_twins(sequence, batch)):
+            for drawing in (sequence, *(self._admit_twins(sequence, batch) if shareable else ())):
                 batch.drawing.append(drawing)
                 batch.drawing_rows.append(batch.rows - 1)
 
@@ -113,7 +116,7 @@ class Scheduler:
             return False
         self._pool.hold(shared_pages)
         sequence.pages.extend(shared_pages + [self._pool.allocate() for _ in range(new_pages)])
-        sequence.computed = computed
+        sequence.computed, sequence.context_version = computed, self.version
         if sequence.cached_tokens is None:
             sequence.cached_tokens = computed
         self._running.append(self._waiting.popleft())
@@ -129,3 +132,7 @@ class Scheduler:
         self._pool.release(sequence.pages)
         del sequence.pages[:]
         sequence.computed = 0
+
+
+def _is_decoding(sequence: Sequence) -> bool:
+    return sequence.drawn > 0 and sequence.computed == len(sequence.tokens) - 1

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,14 @@ Decode = Callable[[list[int]], str]
 _PARTIAL_CHARACTER_TOKENS = 4
 
 
+class Draw(NamedTuple):
+    token: int
+    logprob: float
+    unrestricted_logprob: float
+    kept: Ints | None
+    """The ids that the token was drawn from, if not all."""
+
+
 class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -21,12 +29,19 @@ class Sequence:
         self.pages = array("i")
         self.computed = 0
         """Tokens whose keys and values are in `pages`, or are written by the batch under way."""
+        self.context_version = 0
+        """The oldest weights that computed anything in `pages`."""
         self.cached_tokens: int | None = None
         self.preemptions = 0
         self._keys: list[bytes] = []
-        self._logprobs: list[float] = []
-        self._versions: list[int] = []
+        # Plain numbers, which the garbage collector need not visit.
+        self._logprobs, self._unrestricted_logprobs = array("f"), array("f")
+        self._versions, self._context_versions = array("i"), array("i")
         self._kept: list[Ints] = []
+
+    @property
+    def drawn(self) -> int:
+        return len(self._logprobs)
 
     def page_key(self, index: int, version: int) -> bytes:
         if self._keys[:1] != [root_key(version)]:
@@ -36,16 +51,18 @@ class Sequence:
             self._keys.append(next_key(self._keys[-1], self.tokens[end - PAGE_TOKENS : end].tobytes()))
         return self._keys[index + 1]
 
-    def append(self, token: int, logprob: float, version: int, kept: Ints | None) -> None:
-        self.tokens.append(token)
-        self._logprobs.append(logprob)
+    def append(self, draw: Draw, version: int) -> None:
+        self.tokens.append(draw.token)
+        self._logprobs.append(draw.logprob)
         self._versions.append(version)
-        if kept is not None:
-            self._kept.append(kept)
+        self._context_versions.append(self.context_version)
+        if draw.kept is not None:
+            self._kept.append(draw.kept)
+            self._unrestricted_logprobs.append(draw.unrestricted_logprob)
 
     def finish(self, decode: Decode) -> Finish | None:
         """Why the newest token ends the reply, if it does."""
-        sampling, drawn = self.request.sampling, len(self._logprobs)
+        sampling, drawn = self.request.sampling, self.drawn
         if self.tokens[-1] in sampling.stop_tokens:
             return "stop"
         if sampling.stop_strings:
@@ -57,14 +74,14 @@ class Sequence:
         return "length" if drawn == sampling.max_new_tokens else None
 
     def completion(self, finish: Finish | Literal["abort"]) -> Completion:
-        versions = np.array(self._versions, dtype=np.int32)
         sampled = Sampled(
             logprobs=np.array(self._logprobs, dtype=np.float32),
-            versions=versions,
-            context_versions=versions,  # New weights recompute the whole context.
+            versions=np.array(self._versions, dtype=np.int32),
+            context_versions=np.array(self._context_versions, dtype=np.int32),
             temperature=self.request.sampling.temperature or 1.0,
             kept=tuple(self._kept) or None,
         )
         tokens = np.array(self.tokens[len(self.request.prompt) :], dtype=np.int32)
         usage = Usage(len(self.request.prompt), self.cached_tokens or 0, self.preemptions)
-        return Completion(tokens, sampled, finish, usage)
+        unrestricted = np.array(self._unrestricted_logprobs, dtype=np.float32) if self._kept else None
+        return Completion(tokens, sampled, finish, usage, unrestricted)
