@@ -1,0 +1,197 @@
+"""The contract that every transport keeps, with the receiver in a second process."""
+
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import torch
+
+from milepost.errors import InputError
+from milepost.weights import TransportError, open_transport, transport_is_available
+from milepost.weights.blocks import BLOCK_BYTES
+from tests.support.models import load_decoder
+from tests.weights import engine_process as engine
+from tests.weights.engine_process import model_bits, named_bits
+
+
+@pytest.fixture(scope="module")
+def remotely():
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, warnings.filterwarnings, ("error", ".*not writable")) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result(timeout=300)
+
+
+@pytest.fixture(params=["shared-memory", pytest.param("cuda-ipc", marks=pytest.mark.gpu), "disk"])
+def transport(request, tmp_path, remotely):
+    if request.param == "shared-memory" and not transport_is_available(request.param):
+        pytest.skip("needs Linux")
+    with closing(open_transport(request.param, tmp_path / "weights")) as transport:
+        yield transport
+        remotely(engine.restart)
+
+
+def publish(transport, version, weights):
+    # A new thread has no CUDA context.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(transport.publish, version, iter(weights)).result()
+
+
+def message(transport, version, weights):
+    return publish(transport, version, weights).model_dump_json()
+
+
+def pair(size=100):
+    return [("first", torch.arange(size, dtype=torch.float32)), ("second", torch.ones(size))]
+
+
+def test_every_kind_of_tensor_arrives_bit_for_bit(transport, remotely, device):
+    torch.manual_seed(0)
+    fused = torch.randn(7, 3, device=device).bfloat16()
+    weights = {
+        "part of a fused parameter": fused[1:4],
+        "transposed": fused.T,
+        "one element of a column": fused[:1, 1],
+        "expanded": fused[0, 0].expand(5),
+        "router bias": torch.full((4,), 1.001, device=device),
+        "parameter": torch.nn.Parameter(torch.randn(2, 2, device=device)),
+        "not finite": torch.tensor([float("nan"), -float("inf"), -0.0], device=device),
+        "scalar": torch.tensor(3, device=device),
+        "scalar on the host": torch.tensor(0.5, dtype=torch.float64),
+        "mask": torch.tensor([True, False, True], device=device),
+        "fp8": fused.to(torch.float8_e4m3fn),
+        "several blocks": torch.randn(BLOCK_BYTES // 3000 + 1, 1001, device=device).T,
+        "empty": torch.empty(0, 3, device=device),
+    }.items()
+    assert remotely(engine.receive, message(transport, 1, weights)) == named_bits(weights)
+
+
+def test_a_version_may_hold_no_tensors(transport, remotely):
+    assert remotely(engine.receive, message(transport, 1, [])) == []
+
+
+def test_the_sender_may_change_its_tensors_once_they_are_published(transport, remotely, device):
+    weight = torch.ones(1000, device=device)
+    sent = message(transport, 1, [("weight", weight)])
+    weight.zero_()
+    assert remotely(engine.receive, sent) == named_bits([("weight", torch.ones(1000))])
+
+
+def test_a_restarted_engine_receives_the_same_parcel(transport, remotely):
+    sent = message(transport, 1, pair())
+    for _ in range(2):
+        assert remotely(engine.receive, sent) == remotely(engine.receive, sent) == named_bits(pair())
+        remotely(engine.restart)
+
+
+def test_versions_may_grow_and_shrink(transport, remotely):
+    for version, size in enumerate([10, 500_000, 20]):
+        assert remotely(engine.receive, message(transport, version, pair(size))) == named_bits(pair(size))
+
+
+@pytest.mark.parametrize(
+    "transport", ["shared-memory", pytest.param("cuda-ipc", marks=pytest.mark.gpu)], indirect=True
+)
+def test_memory_is_reused_by_sender_and_receiver(transport, remotely):
+    first = publish(transport, 1, pair())
+    pointers = remotely(engine.pointers, first.model_dump_json())
+    second = publish(transport, 2, pair())
+    assert second.address == first.address
+    assert remotely(engine.pointers, second.model_dump_json()) == pointers
+
+
+def test_a_scrambled_model_is_restored_by_unchanged_weights(transport, remotely, tiny, device, dtype):
+    model = load_decoder(tiny, device, dtype)
+    expected = model_bits(model)
+    remotely(engine.scramble_model, tiny, device, dtype)
+    assert remotely(engine.read_model) != expected
+    for version in (1, 2):
+        remotely(engine.update_model, message(transport, version, model.named_weights().items()))
+        assert remotely(engine.read_model) == model_bits(model) == expected
+
+
+def test_the_engine_matches_the_trainer_after_each_change(transport, remotely, tiny, device, dtype):
+    torch.manual_seed(0)
+    model = load_decoder(tiny, device, dtype)
+    remotely(engine.scramble_model, tiny, device, dtype)
+    for version in (1, 2, 3):
+        for weight in model.named_weights().values():
+            weight += 0.05 * torch.randn_like(weight)
+        remotely(engine.update_model, message(transport, version, model.named_weights().items()))
+        assert remotely(engine.read_model) == model_bits(model)
+
+
+def test_a_missing_unknown_or_repeated_name_is_an_error(transport, remotely, tiny):
+    model = load_decoder(tiny)
+    weights = list(model.named_weights().items())
+    remotely(engine.scramble_model, tiny, model.device, model.dtype)
+    with pytest.raises(ValueError, match=f"missing, such as {weights[0][0]}"):
+        remotely(engine.update_model, message(transport, 1, weights[1:]))
+    with pytest.raises(ValueError, match="first is unknown"):
+        remotely(engine.update_model, message(transport, 2, weights + pair()))
+    with pytest.raises(ValueError, match=f"{weights[0][0]} is repeated"):
+        publish(transport, 3, weights + weights[:1])
+
+
+def test_a_corrupt_parcel_changes_no_weight_and_a_retry_completes(transport, remotely, tiny):
+    model = load_decoder(tiny)
+    remotely(engine.scramble_model, tiny, model.device, model.dtype)
+    before = remotely(engine.read_model)
+    parcel = publish(transport, 1, model.named_weights().items())
+    last = parcel.manifest[-1]
+    if parcel.transport == "disk":
+        with open(parcel.address.path, "r+b") as file:
+            file.seek(last.offset)
+            file.write(b"oops")
+    else:
+        remotely(engine.flip_a_bit, parcel.model_dump_json(), last.name)
+
+    with pytest.raises(TransportError, match=f"{last.name} does not match its checksum"):
+        remotely(engine.update_model, parcel.model_dump_json())
+    assert remotely(engine.read_model) == before
+    remotely(engine.update_model, message(transport, 1, model.named_weights().items()))
+    assert remotely(engine.read_model) == model_bits(model)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"offset": 2**30}, "truncated: second"),
+        ({"shape": (2**30,)}, "truncated: second"),
+        ({"offset": 256}, "corrupt: second"),
+        ({"shape": (10, 10)}, "corrupt: second"),
+        ({"dtype": "torch.int32"}, "corrupt: second"),
+    ],
+)
+def test_a_manifest_that_misdescribes_the_buffer_is_refused(transport, remotely, change, cause):
+    parcel = publish(transport, 1, pair())
+    first, second = parcel.manifest
+    wrong = parcel.model_copy(update={"manifest": (first, second.model_copy(update=change))})
+    with pytest.raises(TransportError, match=cause):
+        remotely(engine.receive, wrong.model_dump_json())
+
+
+@pytest.mark.parametrize("next_size", [100, 500_000], ids=["same bytes", "larger"])
+def test_an_overwritten_parcel_is_refused(transport, remotely, next_size):
+    stale = message(transport, 1, pair())
+    remotely(engine.receive, stale)
+    publish(transport, 2, pair(next_size))
+    with pytest.raises(TransportError, match=r"version 1 .* removed"):
+        remotely(engine.receive, stale)
+
+
+def test_a_parcel_is_refused_after_closing(transport, remotely):
+    stale = message(transport, 1, pair())
+    transport.close()
+    with pytest.raises(TransportError, match="removed"):
+        remotely(engine.receive, stale)
+
+
+@pytest.mark.parametrize("name", ["shared-memory", "cuda-ipc"])
+def test_a_transport_that_the_machine_lacks_is_refused_with_the_remedy(name, tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert not transport_is_available(name)
+    with pytest.raises(InputError, match=f'weights.transport is "{name}".*Set it to "auto"'):
+        open_transport(name, tmp_path)
