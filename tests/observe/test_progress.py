@@ -1,10 +1,7 @@
 import io
 import sys
 
-import pytest
-
 from milepost.observe import Progress
-from milepost.trace import Episode, Example, Score, Trace
 
 METRICS = {
     "step": 1,
@@ -21,18 +18,6 @@ MARKUP = "[/red] [bold]x[/bold] :smile: {task}"
 class Terminal(io.StringIO):
     def isatty(self):
         return True
-
-
-def episodes(*rewards, text="4"):
-    def example(number):
-        return Example(
-            "row", [{"role": "system", "content": "Add."}, {"role": "user", "content": f"q{number}"}]
-        )
-
-    return [
-        Episode("e", example(number), Trace(()), text, "stop", Score(reward))
-        for number, reward in enumerate(rewards)
-    ]
 
 
 def test_a_pipe_gets_one_plain_line_per_step(capsys, monkeypatch):
@@ -73,44 +58,3 @@ def test_a_terminal_shows_the_phase_and_time_left_and_takes_text_literally(monke
     assert f"note {MARKUP}" in shown
     assert "\x1b]" not in shown
     assert capsys.readouterr().err == "warning: kept apart\n"
-
-
-def test_an_evaluation_shows_accuracy_three_replies_and_then_the_change(capsys):
-    with Progress(9) as progress:
-        progress.evaluation(0, 0.25, episodes(1.0, 0.0, 0.0, 0.0))
-        first = capsys.readouterr().out.splitlines()
-        progress.evaluation(5, 0.5, episodes(1.0, 0.0))
-        progress.evaluation(9, 1.0, episodes(1.0, None))
-    assert first[:4] == [
-        "held-out accuracy 25.0% at step 0 (n = 4)",
-        "  prompt: q0",
-        "   reply: 4",
-        "  reward: 1",
-    ]
-    assert len(first) == 1 + 3 * 3
-    assert (
-        "accuracy 100.0% at step 9 (n = 2, 1 unscored), +75.0 points since step 0" in capsys.readouterr().out
-    )
-
-
-@pytest.mark.parametrize(
-    ("reward", "expected"),
-    [
-        (0.5, "held-out reward 0.500 at step 1 (n = 1), -0.500 since step 0\n"),
-        (None, "held-out reward unknown at step 1 (n = 1, 1 unscored)\n"),
-    ],
-)
-def test_other_rewards_are_not_called_accuracy(capsys, reward, expected):
-    with Progress(1) as progress:
-        progress.evaluation(0, 1.0, episodes(1.0))
-        progress.evaluation(1, reward, episodes(reward))
-    assert expected in capsys.readouterr().out
-
-
-def test_a_long_reply_keeps_both_ends_on_one_line_without_control_characters(capsys):
-    with Progress(1) as progress:
-        progress.evaluation(0, 1.0, episodes(1.0, text="\x1b[2J\r\n\x9b" + "so " * 999 + "the answer is 4"))
-    reply = capsys.readouterr().out.splitlines()[2]
-    assert reply.startswith(r"   reply: \u001b[2J\u000d\n\u009bso")
-    assert reply.endswith("the answer is 4")
-    assert len(reply) < 250

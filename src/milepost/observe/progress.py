@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
@@ -11,9 +11,7 @@ import rich.progress
 from rich.console import Console
 from rich.table import Column
 
-from milepost.observe.evaluation import Evaluation, describe_evaluation
 from milepost.observe.text import print_text, printable
-from milepost.trace import Episode
 
 # Metric, label and format. A line fits 80 columns.
 _STEP_COLUMNS = (
@@ -32,7 +30,6 @@ class Progress:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._recent_step_seconds: deque[float] = deque(maxlen=20)
-        self._first_evaluation: Evaluation | None = None
         self._status = _status_line()
         self._task = self._status.add_task("", total=steps, time_left="")
 
@@ -65,11 +62,6 @@ class Progress:
             value = metrics.get(name)
             cells.append(f"{label} {'-' if value is None else form.format(value)}")
         self.note("  ".join(cells))
-
-    def evaluation(self, step: int, reward: float | None, episodes: Sequence[Episode]) -> None:
-        evaluation = Evaluation(step, reward, episodes)
-        self.note(describe_evaluation(evaluation, self._first_evaluation))
-        self._first_evaluation = self._first_evaluation or evaluation
 
     def _time_left(self, step: int) -> str:
         if not self._recent_step_seconds or step >= self._steps:
