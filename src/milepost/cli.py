@@ -1,6 +1,8 @@
 """The `milepost` command. Each command imports its heavy parts itself, so that help and errors are quick."""
 
 import os
+import signal
+import socket
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -12,7 +14,7 @@ from typing import Annotated
 import typer
 
 import milepost
-from milepost.config import load_config
+from milepost.config import RolloutConfig, load_config
 from milepost.errors import InputError, RunError
 from milepost.observe.text import json_line, print_text
 
@@ -77,6 +79,56 @@ def data(
         )
         if dataset.skipped:
             print_text(describe_skipped(dataset.path, dataset.skipped), sys.stderr)
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or hub name.")],
+    port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 30000,
+    host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu or cuda.")] = "auto",
+    precision: Annotated[str, typer.Option(metavar="P", help="auto, bf16 or fp32.")] = "auto",
+    max_context_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The longest prompt plus reply, if not the model's.")
+    ] = None,
+    max_running_requests: Annotated[
+        int, typer.Option(metavar="N", help="Requests worked on at once. The rest wait.")
+    ] = RolloutConfig().max_running_requests,
+    kv_cache_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The cache's size, if not chosen from free memory.")
+    ] = None,
+    kv_on_update: Annotated[
+        str, typer.Option(metavar="WHAT", help="recompute or keep running requests' context.")
+    ] = RolloutConfig().kv_on_update,
+) -> None:
+    """Serve a model over HTTP, in SGLang's format. The token is $MILEPOST_TOKEN, or else is printed."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A server has nothing to save, and an orderly exit would wait for a download or a read of weights.
+        signal.signal(number, lambda *_: os._exit(0))
+    with _reporting_failures(), _listen(host, port) as listener:
+        from milepost.engines.http.command import serve_from_flags
+
+        serve_from_flags(
+            listener,
+            model={"path": model, "device": device, "precision": precision},
+            rollout={
+                "max_context_tokens": max_context_tokens,
+                "max_running_requests": max_running_requests,
+                "kv_cache_tokens": kv_cache_tokens,
+                "kv_on_update": kv_on_update,
+            },
+            show=lambda text: print_text(text, sys.stdout),
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise InputError(f"--port is {port}, but must be from 0 to 65535.")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on --host {host!r} at --port {port}: {error}") from error
 
 
 def _write_until_closed(lines: Iterable[bytes]) -> None:

@@ -1,0 +1,122 @@
+"""The server's half of `/generate`: a body becomes requests, and each completion a reply."""
+
+import itertools
+import secrets
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from milepost.engines.http.loading import ServedModel
+from milepost.engines.http.wire import GenerateBody, SamplingParams
+from milepost.engines.protocol import Completion, Request, Sampling
+from milepost.trace import Ints
+
+MAX_BATCH = 4096
+MAX_TEXT_CHARACTERS = 2**22
+"""In one call. The engine stands still while they are tokenised."""
+_PER_MEMBER_KEYS = ("input_ids", "text", "sampling_params", "rid", "return_logprob", "return_sampling_mask")
+
+
+def split_batch(body: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """A body for each member, or None if this is no batch. A setting is one for all, or a list."""
+    match body:
+        case {"input_ids": [list(), *_] as prompts} | {"text": [_, *_] as prompts}:
+            size = len(prompts)
+        case _:
+            return None
+    if size > MAX_BATCH:
+        raise ValueError(f"a batch holds at most {MAX_BATCH} prompts, and this one has {size}")
+    lists = {key: body[key] for key in _PER_MEMBER_KEYS if isinstance(body.get(key), list)}
+    for key, values in lists.items():
+        if len(values) != size:
+            raise ValueError(f"{key} has {len(values)} entries, for a batch of {size}")
+    return [body | {key: values[index] for key, values in lists.items()} for index in range(size)]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A request that the engine will take, and how to word its reply."""
+
+    model: ServedModel
+    body: GenerateBody
+    request: Request
+
+    @classmethod
+    def of(cls, model: ServedModel, body: GenerateBody) -> "Generation":
+        """Raises ValueError for what this model cannot do."""
+        params = body.sampling_params
+        prompt = body.input_ids if body.text is None else model.encode(body.text)
+        seed = secrets.randbits(64) if params.sampling_seed is None else params.sampling_seed % 2**64
+        sampling = Sampling(
+            params.max_new_tokens,
+            params.temperature,
+            params.top_p,
+            params.top_k if params.top_k > 0 else None,
+            _stop_tokens(model, params),
+            tuple(params.stop or ()),
+        )
+        request = Request(body.rid or uuid.uuid4().hex, np.array(prompt, dtype=np.int32), seed, sampling)
+        model.engine.check(request)
+        return cls(model, body, request)
+
+    def reply(self, completion: Completion) -> dict[str, Any]:
+        tokens, sampled = completion.tokens.tolist(), completion.sampled
+        text, finish_reason = self._ending(tokens, completion.finish)
+        meta_info = {
+            "id": self.request.id,
+            "finish_reason": finish_reason,
+            "prompt_tokens": completion.usage.prompt_tokens,
+            "completion_tokens": len(tokens),
+            "cached_tokens": completion.usage.cached_tokens,
+            "num_retractions": completion.usage.preemptions,
+            "weight_version": str(sampled.versions[-1] if tokens else self.model.engine.version),
+            "weight_versions": _ranges(sampled.versions),
+            "context_versions": _ranges(sampled.context_versions),
+        }
+        if self.body.return_logprob:
+            unrestricted = completion.unrestricted_logprobs
+            logprobs = (sampled.logprobs if unrestricted is None else unrestricted).tolist()
+            meta_info["output_token_logprobs"] = list(zip(logprobs, tokens, itertools.repeat(None)))
+        if self.body.return_sampling_mask:
+            meta_info["output_token_sampling_mask"] = [ids.tolist() for ids in sampled.kept or ()]
+            meta_info["output_token_sampling_logprobs"] = sampled.logprobs.tolist()
+        return {"text": text, "output_ids": tokens, "meta_info": meta_info}
+
+    def _ending(self, tokens: list[int], finish: str) -> tuple[str, dict[str, Any]]:
+        """The text without what stopped it, and the finish reason."""
+        sampling = self.request.sampling
+        if finish == "stop" and tokens[-1] in sampling.stop_tokens:
+            return self.model.decode(tokens[:-1]), {"type": "stop", "matched": tokens[-1]}
+        text = self.model.decode(tokens)
+        if finish == "stop":
+            matches = [(text.index(string), string) for string in sampling.stop_strings if string in text]
+            # The engine decodes only a reply's tail, which can read differently from the whole.
+            end, matched = min(matches, default=(len(text), None))
+            return text[:end], {"type": "stop", "matched": matched}
+        if finish == "length":
+            return text, {"type": "length", "length": len(tokens)}
+        return text, {"type": "abort", "message": "Aborted"}
+
+
+def _stop_tokens(model: ServedModel, params: SamplingParams) -> frozenset[int]:
+    listed, size = frozenset(params.stop_token_ids or ()), model.architecture.vocab_size
+    if max(listed, default=0) >= size:
+        raise ValueError(f"stop_token_ids holds {max(listed)}, but the model's last id is {size - 1}")
+    if params.ignore_eos and listed:
+        raise ValueError(
+            "ignore_eos turns off stop_token_ids too, so give one of them. To stop at these ids alone, "
+            'send "custom_params": {"only_listed_stop_tokens": true}'
+        )
+    if params.ignore_eos or params.custom_params.only_listed_stop_tokens:
+        return listed
+    return listed | model.pretrained.stop_tokens
+
+
+def _ranges(versions: Ints) -> list[dict[str, Any]]:
+    starts = np.flatnonzero(np.diff(versions, prepend=-1)).tolist()
+    return [
+        {"version": str(versions[start]), "start": start, "end": end}
+        for start, end in itertools.pairwise([*starts, len(versions)])
+    ]

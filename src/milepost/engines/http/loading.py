@@ -1,0 +1,82 @@
+"""From a server's settings to its engine. Whatever can be refused is refused before any weights load."""
+
+import dataclasses
+
+import torch
+
+from milepost import hardware
+from milepost.config import ModelConfig, RolloutConfig
+from milepost.engines.native import NativeEngine, plan_cache_tokens
+from milepost.engines.native.pages import PAGE_TOKENS, pages_for
+from milepost.engines.native.runner import cache_bytes_per_token
+from milepost.errors import InputError, RunError
+from milepost.kernels import select_kernels
+from milepost.models import Architecture, Decoder, Pretrained
+
+_GPU_CACHE_SHARE = 0.85
+"""Of the memory that the weights leave. The rest is for a forward pass."""
+_CPU_CACHE_BYTES = 2 * 2**30
+
+
+class ServedModel:
+    def __init__(self, model: ModelConfig, rollout: RolloutConfig) -> None:
+        device = hardware.choose_device(model)
+        dtype = hardware.choose_dtype(model, device)
+        self.pretrained = Pretrained(model.path)
+        self.architecture = _with_context(self.pretrained.architecture, rollout.max_context_tokens)
+        self.max_running_requests = rollout.max_running_requests
+        cache_tokens = _plan_cache(self.architecture, dtype, device, rollout)
+        kernels = select_kernels(device, exact=model.exact_logprobs)
+        try:
+            self.decoder = Decoder(self.architecture, kernels, dtype, device)
+            self.pretrained.load_into(self.decoder)
+            config = rollout.model_copy(update={"kv_cache_tokens": cache_tokens})
+            self.engine = NativeEngine(self.decoder, config, self.decode)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "The GPU ran out of memory as the engine started. "
+                f"Lower rollout.kv_cache_tokens or rollout.max_running_requests.\n{error}"
+            ) from error
+
+    def encode(self, text: str) -> list[int]:
+        tokens: list[int] = self.pretrained.tokenizer.encode(text, verbose=False)
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text as it was drawn, special tokens included."""
+        text: str = self.pretrained.tokenizer.decode(
+            tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+        return text
+
+
+def _with_context(shape: Architecture, tokens: int | None) -> Architecture:
+    if (tokens or 0) > shape.context_tokens:
+        raise InputError(
+            f"rollout.max_context_tokens is {tokens}. Lower it to the model's {shape.context_tokens}."
+        )
+    return dataclasses.replace(shape, context_tokens=tokens or shape.context_tokens)
+
+
+def _plan_cache(shape: Architecture, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> int:
+    if config.kv_cache_tokens and config.kv_cache_tokens < shape.context_tokens:
+        raise InputError(
+            f"rollout.kv_cache_tokens is {config.kv_cache_tokens}, but one request may take "
+            f"{shape.context_tokens}. Raise it, or lower rollout.max_context_tokens."
+        )
+    least_tokens = config.kv_cache_tokens or shape.context_tokens
+    least_bytes = pages_for(least_tokens) * PAGE_TOKENS * cache_bytes_per_token(shape, dtype)
+    weight_bytes, free_bytes = shape.parameters * dtype.itemsize, hardware.free_bytes(device)
+    spare_bytes = free_bytes - weight_bytes
+    if least_bytes > spare_bytes:
+        setting = "rollout.kv_cache_tokens" if config.kv_cache_tokens else "rollout.max_context_tokens"
+        raise InputError(
+            f"The weights need {weight_bytes / 2**30:.1f} GiB and a cache of {least_tokens} tokens "
+            f"{least_bytes / 2**30:.1f} GiB, but {device} has {free_bytes / 2**30:.1f} GiB free. "
+            f"Lower {setting}, or free some memory."
+        )
+    if device.type == "cuda":
+        room_bytes = int(spare_bytes * _GPU_CACHE_SHARE)
+    else:
+        room_bytes = min(_CPU_CACHE_BYTES, spare_bytes // 4)
+    return plan_cache_tokens(shape, dtype, config, max(least_bytes, room_bytes))

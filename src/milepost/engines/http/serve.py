@@ -1,0 +1,64 @@
+"""A server's process, from its settings to its first accepted connection."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from socket import socket
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+
+from milepost import hardware
+from milepost.config import ModelConfig, RolloutConfig
+from milepost.engines.http.descriptors import allow_many_connections
+from milepost.engines.http.loading import ServedModel
+from milepost.engines.http.server import serving
+from milepost.engines.http.wire import TOKEN_VARIABLE
+from milepost.errors import InputError, RunError
+
+
+class ServerSettings(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+    model: ModelConfig
+    rollout: RolloutConfig
+    gpu: int | None = Field(default=None, ge=0)
+
+
+def serve_inherited(fd: int, settings_json: str) -> None:
+    """Serves on a socket that the launcher listens on. A failure to start is the last of the output."""
+    try:
+        settings = ServerSettings.model_validate_json(settings_json)
+        serve(settings, socket(fileno=fd), os.environ.get(TOKEN_VARIABLE, ""), announce=print)
+    except (InputError, RunError) as error:
+        sys.exit(str(error))
+
+
+def serve(settings: ServerSettings, listener: socket, token: str, announce: Callable[[str], None]) -> None:
+    """Until the process ends. Connections wait in the backlog while the model loads."""
+    if not token or not all("!" <= character <= "~" for character in token):
+        raise InputError(f"{TOKEN_VARIABLE} must be one word of printable ASCII, which a header can carry.")
+    if settings.gpu is not None:
+        if settings.gpu >= (count := torch.cuda.device_count()):
+            raise InputError(f"An engine was to start on GPU {settings.gpu}, but PyTorch sees {count} GPUs.")
+        torch.cuda.set_device(settings.gpu)
+    allow_many_connections()
+    model = ServedModel(settings.model, settings.rollout)
+
+    async def serve_forever() -> None:
+        async with serving(model, listener, token):
+            announce(_describe(model, listener))
+            await asyncio.Event().wait()
+
+    asyncio.run(serve_forever())
+
+
+def _describe(model: ServedModel, listener: socket) -> str:
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return (
+        f"{hardware.describe(model.decoder.device, model.decoder.dtype)}, "
+        f"{model.architecture.context_tokens} tokens of context, {model.engine.cache_tokens} of cache.\n"
+        f"Serving {model.pretrained.name} at http://{address}"
+    )

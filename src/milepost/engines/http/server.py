@@ -1,0 +1,201 @@
+"""The routes of a served engine. They share its event loop, so each runs between two forward passes."""
+
+import asyncio
+import hmac
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from socket import socket
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+from pydantic_core import from_json, to_json
+
+from milepost.engines.http.generation import MAX_TEXT_CHARACTERS, Generation, split_batch
+from milepost.engines.http.loading import ServedModel
+from milepost.engines.http.updates import Updater, UpdateRefused
+from milepost.engines.http.wire import (
+    TOKEN_VARIABLE,
+    AbortBody,
+    DiskUpdateBody,
+    GenerateBody,
+    ServerInfo,
+    UpdateReply,
+    describe_problem,
+)
+from milepost.weights import Parcel
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_REQUESTS = 65536
+"""Running or waiting."""
+_BACKLOG = 4096
+"""Connections that may arrive during one forward pass. Linux by default allows no more."""
+_OPEN_PATHS = ("/health", "/health_generate")
+
+
+@asynccontextmanager
+async def serving(model: ServedModel, listener: socket, token: str) -> AsyncIterator[None]:
+    routes = _Routes(model, token)
+    app = web.Application(middlewares=[_errors_as_json, routes.authorize], client_max_size=MAX_BODY_BYTES)
+    app.add_routes(
+        [
+            *(web.get(path, routes.health) for path in _OPEN_PATHS),
+            web.get("/model_info", routes.model_info),
+            web.post("/generate", routes.generate),
+            web.post("/abort_request", routes.abort),
+            web.post("/update_weights", routes.update_from_parcel),
+            web.post("/update_weights_from_disk", routes.update_from_disk),
+        ]
+    )
+    # A client that disconnects cancels its handler, and that aborts its requests.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+class _Routes:
+    def __init__(self, model: ServedModel, token: str) -> None:
+        self._model, self._engine, self._updater = model, model.engine, Updater(model)
+        self._authorization = f"Bearer {token}".encode()
+        self._rids: set[str] = set()
+        """Taken as a call is accepted, which for a batch is before the engine hears of its members."""
+
+    @web.middleware
+    async def authorize(self, call: web.Request, handler: Handler) -> web.StreamResponse:
+        given = call.headers.get("Authorization", "").encode(errors="replace")
+        if call.path not in _OPEN_PATHS and not hmac.compare_digest(given, self._authorization):
+            raise web.HTTPUnauthorized(
+                text=f'send the header "Authorization: Bearer TOKEN", with the server\'s {TOKEN_VARIABLE} '
+                "or else the token that it printed at its start",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        return await handler(call)
+
+    async def health(self, _: web.Request) -> web.Response:
+        if fault := self._engine.fault:
+            raise web.HTTPServiceUnavailable(text=f"the engine has stopped sampling: {_describe(fault)}")
+        return web.Response()
+
+    async def model_info(self, _: web.Request) -> web.Response:
+        info = ServerInfo(
+            model_path=self._model.pretrained.name,
+            weight_version=str(self._engine.version),
+            vocab_size=self._model.architecture.vocab_size,
+            context_tokens=self._model.architecture.context_tokens,
+            cache_tokens=self._engine.cache_tokens,
+            max_running_requests=self._model.max_running_requests,
+        )
+        return _json(info)
+
+    async def generate(self, call: web.Request) -> web.Response:
+        body = await _read_object(call)
+        with _refusing():
+            batch = split_batch(body)
+        generations = self._check_all(batch or [body])
+        with self._holding_rids(generations):
+            if batch:
+                return _json(await asyncio.gather(*map(self._answer, generations)))
+            return _json(await self._answer(generations[0]))
+
+    def _check_all(self, members: list[dict[str, Any]]) -> list[Generation]:
+        generations, characters = [], 0
+        for index, member in enumerate(members):
+            with _refusing(f"member {index} of the batch: " if len(members) > 1 else ""):
+                body = GenerateBody.model_validate(member)
+                characters += len(body.text or "")
+                if characters > MAX_TEXT_CHARACTERS:
+                    raise ValueError(f"one call holds at most {MAX_TEXT_CHARACTERS} characters of text")
+                generations.append(Generation.of(self._model, body))
+        return generations
+
+    @contextmanager
+    def _holding_rids(self, generations: list[Generation]) -> Iterator[None]:
+        rids = {generation.request.id for generation in generations}
+        if len(rids) < len(generations) or not rids.isdisjoint(self._rids):
+            raise web.HTTPBadRequest(text="each request under way needs a rid of its own")
+        if len(self._rids) + len(rids) > MAX_REQUESTS:
+            raise web.HTTPTooManyRequests(text=f"at most {MAX_REQUESTS} requests may run or wait at once")
+        self._rids |= rids
+        try:
+            yield
+        finally:
+            self._rids -= rids
+
+    async def _answer(self, generation: Generation) -> dict[str, Any]:
+        return generation.reply(await self._engine.generate(generation.request))
+
+    async def abort(self, call: web.Request) -> web.Response:
+        with _refusing():
+            body = AbortBody.model_validate(await _read_object(call))
+        for rid in [body.rid] if body.rid else list(self._rids):
+            await self._engine.abort(rid)
+        return web.Response()
+
+    async def update_from_parcel(self, call: web.Request) -> web.Response:
+        with _refusing():
+            parcel = Parcel.model_validate_json(await _read(call))
+        return await self._report(self._updater.from_parcel(parcel))
+
+    async def update_from_disk(self, call: web.Request) -> web.Response:
+        with _refusing():
+            body = DiskUpdateBody.model_validate(await _read_object(call))
+        return await self._report(self._updater.from_folder(body.weight_version, body.model_path))
+
+    async def _report(self, update: Awaitable[float]) -> web.Response:
+        try:
+            paused_s = await update
+        except UpdateRefused as error:
+            message = f"the weights are unchanged, at version {self._engine.version}: {error}"
+            return _json({"success": False, "message": message, "error": {"message": message}}, status=400)
+        return _json(UpdateReply(message=f"now at version {self._engine.version}", paused_s=paused_s))
+
+
+@web.middleware
+async def _errors_as_json(call: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(call)
+    except web.HTTPError as error:
+        error.body, error.content_type = to_json({"error": {"message": error.text}}), "application/json"
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        return _json({"error": {"message": _describe(error)}}, status=500)
+
+
+@contextmanager
+def _refusing(place: str = "") -> Iterator[None]:
+    """Only around checks: a ValueError from a running engine is not the caller's fault."""
+    try:
+        yield
+    except ValueError as error:
+        problem = describe_problem(error) if isinstance(error, ValidationError) else error
+        raise web.HTTPBadRequest(text=f"{place}{problem}") from error
+
+
+async def _read(call: web.Request) -> bytes:
+    try:
+        return await call.read()
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise web.HTTPBadRequest(text=f"the body cannot be read: {error}") from error
+
+
+async def _read_object(call: web.Request) -> dict[str, Any]:
+    with _refusing("the body is not valid JSON: "):
+        body = from_json(await _read(call))
+    if not isinstance(body, dict):
+        raise web.HTTPBadRequest(text="the body must be a JSON object")
+    return body
+
+
+def _json(content: object, status: int = 200) -> web.Response:
+    return web.Response(body=to_json(content), status=status, content_type="application/json")
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

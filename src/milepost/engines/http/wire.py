@@ -1,0 +1,188 @@
+"""The JSON bodies that client and server exchange. Their names are SGLang's."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from milepost.config import MAX_KEPT_TOKENS
+
+TOKEN_VARIABLE = "MILEPOST_TOKEN"
+_INT32_MAX = 2**31 - 1
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6
+"""Further out, scaled logits may stop being finite, which faults the engine for every request."""
+
+Natural = Annotated[int, Field(ge=0, le=_INT32_MAX)]
+TokenIds = Annotated[list[Natural], Field(fail_fast=True)]
+Rid = Annotated[str, Field(min_length=1, max_length=1024)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class Body(BaseModel):
+    """What a server is sent. Nothing in it is coerced or ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_are_supported(cls, data: Any) -> Any:
+        # Stops at the first, where `extra="forbid"` would describe each of a million.
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"{key[:80]!r} is not supported. The keys are {', '.join(cls.model_fields)}")
+        return data
+
+
+class CustomParams(Body):
+    """SGLang takes any table here, and by default reads none of it."""
+
+    only_listed_stop_tokens: bool = False
+    """Unlike `ignore_eos`, this turns off the model's end tokens and leaves `stop_token_ids` on."""
+
+
+class SamplingParams(Body):
+    max_new_tokens: int = Field(default=128, ge=1, le=_INT32_MAX)
+    temperature: float = 1.0
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = -1
+    stop: Annotated[list[StopString], Field(max_length=256)] | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] | None = None
+    ignore_eos: bool = False
+    sampling_seed: int | None = Field(default=None, ge=-(2**63), le=2**64 - 1)
+    custom_params: CustomParams = CustomParams()
+
+    @property
+    def restricts(self) -> bool:
+        """Whether tokens are drawn from a kept set rather than from all ids."""
+        return self.top_k > 0 or self.top_p < 1 or not self.temperature
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_string_is_a_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("temperature")
+    @classmethod
+    def _temperature_is_safe(cls, temperature: float) -> float:
+        if temperature and not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
+            raise ValueError(f"must be 0 for greedy, or from {_MIN_TEMPERATURE:g} to {_MAX_TEMPERATURE:g}")
+        return temperature
+
+    @field_validator("top_k")
+    @classmethod
+    def _top_k_is_off_or_in_range(cls, top_k: int) -> int:
+        if top_k != -1 and not 1 <= top_k <= MAX_KEPT_TOKENS:
+            raise ValueError(f"must be -1 for all ids, or from 1 to {MAX_KEPT_TOKENS}")
+        return top_k
+
+
+class GenerateBody(Body):
+    """One request, or one member of a batch."""
+
+    input_ids: TokenIds | None = None
+    text: str | None = None
+    sampling_params: SamplingParams = SamplingParams()
+    rid: Rid | None = None
+    return_logprob: bool = False
+    return_sampling_mask: bool = False
+    stream: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_answered(self) -> Self:
+        if self.stream:
+            raise ValueError("stream is not supported")
+        if (self.input_ids is None) == (self.text is None):
+            raise ValueError("give exactly one of input_ids and text")
+        if self.return_sampling_mask and not self.sampling_params.restricts:
+            raise ValueError("return_sampling_mask needs top_k, a top_p below 1 or a temperature of 0")
+        return self
+
+
+class AbortBody(Body):
+    rid: Rid | None = None
+    abort_all: bool = False
+
+    @model_validator(mode="after")
+    def _names_its_target(self) -> Self:
+        if self.abort_all == (self.rid is not None):
+            raise ValueError("give exactly one of rid and abort_all")
+        return self
+
+
+class DiskUpdateBody(Body):
+    model_path: str = Field(min_length=1, max_length=4096)
+    weight_version: Natural
+
+    @field_validator("weight_version", mode="before")
+    @classmethod
+    def _digits_are_a_number(cls, version: object) -> object:
+        return int(version) if isinstance(version, str) and version.isdecimal() else version
+
+
+class Reply(BaseModel):
+    """What a client reads. SGLang sends more keys, which are of no concern to it."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+
+# SGLang calls the weights that it started with "default".
+VersionLabel = Annotated[str, Field(pattern=r"^([0-9]{1,10}|default)$")]
+
+
+def version_of(label: str) -> int:
+    return 0 if label == "default" else int(label)
+
+
+class VersionRange(Reply):
+    version: VersionLabel
+    start: Natural
+    end: Natural
+
+
+class FinishReason(Reply):
+    type: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+
+
+class MetaInfo(Reply):
+    """A reply without tokens may leave out the lists, so it is their lengths that are checked."""
+
+    finish_reason: FinishReason
+    prompt_tokens: Natural
+    cached_tokens: Natural
+    num_retractions: Natural
+    weight_versions: list[VersionRange] = []
+    context_versions: list[VersionRange] | None = None
+    output_token_logprobs: list[tuple[float, Natural, str | None]] = []
+    output_token_sampling_mask: list[TokenIds] = []
+    output_token_sampling_logprobs: list[float] = []
+
+
+class GenerateReply(Reply):
+    output_ids: TokenIds
+    meta_info: MetaInfo
+
+
+class UpdateReply(Reply):
+    success: Literal[True] = True
+    message: str
+    paused_s: float
+
+
+class ServerInfo(Reply):
+    model_path: str
+    weight_version: VersionLabel
+    vocab_size: int
+    context_tokens: int
+    cache_tokens: int
+    max_running_requests: int
+
+    @property
+    def version(self) -> int:
+        return version_of(self.weight_version)
+
+
+def describe_problem(error: ValidationError) -> str:
+    """The first one, without the value, which may be huge."""
+    problem = error.errors(include_input=False)[0]
+    place, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {message}" if place else message
