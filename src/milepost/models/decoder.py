@@ -1,6 +1,6 @@
 """The one decoder that both samples and trains."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -65,23 +65,40 @@ class Decoder(nn.Module):
             weights |= {f"model.layers.{index}.{name}": part for name, part in layer.named_weights().items()}
         return {name: weight.detach() for name, weight in weights.items()}
 
+    def named_views(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """What `named_weights` is to `parameters()`, for other tensors of the same shapes and order."""
+        counterparts = {
+            parameter.untyped_storage().data_ptr(): tensor
+            for parameter, tensor in zip(self.parameters(), tensors, strict=True)
+        }
+        views = {}
+        for name, weight in self.named_weights().items():
+            tensor = counterparts[weight.untyped_storage().data_ptr()]
+            offset = tensor.storage_offset() + weight.storage_offset()
+            views[name] = tensor.as_strided(weight.shape, weight.stride(), offset)
+        return views
+
     def load_weights(self, weights: NamedWeights) -> None:
-        """Raises ValueError unless the stream holds every weight once, and nothing else."""
-        missing = self.named_weights()
-        for name, weight in weights:
-            target = missing.pop(name, None)
-            if target is None:
-                raise ValueError(f"the weight {name} is unknown or repeated")
-            if target.shape != weight.shape:
-                raise ValueError(f"the weight {name} is {list(weight.shape)}, not {list(target.shape)}")
-            target.copy_(weight)
-        if missing:
-            raise ValueError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
+        copy_weights(weights, self.named_weights())
 
     def copy(self, dtype: torch.dtype | None = None) -> "Decoder":
         copy = Decoder(self.architecture, self.kernels, dtype or self.dtype, self.device)
         copy.load_weights(self.named_weights().items())
         return copy
+
+
+def copy_weights(weights: NamedWeights, targets: Mapping[str, Tensor]) -> None:
+    """Raises ValueError unless the stream holds every target's weight once, and nothing else."""
+    missing = dict(targets)
+    for name, weight in weights:
+        target = missing.pop(name, None)
+        if target is None:
+            raise ValueError(f"the weight {name} is unknown or repeated")
+        if target.shape != weight.shape:
+            raise ValueError(f"the weight {name} is {list(weight.shape)}, not {list(target.shape)}")
+        target.copy_(weight)
+    if missing:
+        raise ValueError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
 
 
 class _Projection(nn.Module):

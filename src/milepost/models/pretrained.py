@@ -1,14 +1,14 @@
 """A Hugging Face model: reading it, and writing its trained successor."""
 
 import json
-import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
@@ -18,6 +18,7 @@ from milepost.models.files import CONFIG, ModelFiles
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _GENERATION = "generation_config.json"
+_SHARD_BYTES = 2**31
 _TOKENIZER_FILES = (
     "tokenizer*",
     "tekken.json",
@@ -60,16 +61,22 @@ class Pretrained:
         except (ValueError, SafetensorError) as error:
             raise self._files.refusal(f"its weights are damaged or do not fit its config: {error}") from error
 
-    def export(self, weights: NamedWeights, stop_tokens: Collection[int], folder: Path) -> None:
+    def export(
+        self,
+        weights: NamedWeights,
+        stop_tokens: Collection[int],
+        folder: Path,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         """Writes the model's own files around new weights, so that whatever read the one reads the other.
 
+        The weights keep their dtype unless one is given, and must not change until this returns.
         `save_pretrained` would rename keys, and transformers 4 would then silently use another RoPE.
         """
-        tensors = {name: weight.to("cpu", copy=True) for name, weight in weights}
+        tensors = dict(weights)
+        dtype = dtype or tensors[_EMBEDDING].dtype
         dtype_keys = self._config.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-        config = self._config | dict.fromkeys(
-            dtype_keys, str(tensors[_EMBEDDING].dtype).removeprefix("torch.")
-        )
+        config = self._config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch."))
         generation = {key: value for key, value in self._generation.items() if key != "_from_model_config"}
         listed = _as_list(generation.get("eos_token_id"))
         if unlisted := sorted(set(stop_tokens) - set(listed)):
@@ -80,9 +87,7 @@ class Pretrained:
         for path, data in self._tokenizer_files.items():
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_bytes(data)
-        save_torch_state_dict(tensors, folder)
-        for path in folder.glob("*.safetensors"):
-            shutil.copymode(folder / CONFIG, path)  # safetensors ignores the umask.
+        write_shards(tensors, dtype, folder)
 
     def _open_tokenizer(self) -> Any:
         try:
@@ -109,6 +114,31 @@ class Pretrained:
             raise ValueError("the head differs from the embedding, so set tie_word_embeddings to false")
         if tied:
             yield _EMBEDDING, tied.popitem()[1]
+
+
+def write_shards(tensors: Mapping[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
+    """In Hugging Face's layout. What is not already on the CPU in `dtype` is copied a shard at a time."""
+    split = split_state_dict_into_shards_factory(
+        dict(sorted(tensors.items())),
+        get_storage_size=lambda tensor: tensor.numel() * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _write_shard({name: tensors[name].to("cpu", dtype) for name in names}, folder / file)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors ignores the umask.
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # It reports a full disk as an error of its own.
+        raise OSError(str(error)) from error
+    path.chmod(usual_mode)
 
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:

@@ -1,70 +1,86 @@
 """The folder in which a run keeps its settings, metrics, samples and final model."""
 
-import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from filelock import FileLock, Timeout
 
 from milepost.config import Config, RunConfig
-from milepost.errors import InputError, RunError
+from milepost.errors import RunError
+from milepost.observe import atomic
+from milepost.observe.ownership import Ownership
+from milepost.observe.rows import cut_rows, read_rows
 from milepost.observe.samples import sample_records
+from milepost.observe.steps import list_steps, read_model_step, step_name, write_model_step
 from milepost.observe.text import json_line
 from milepost.trace import Group
 
-FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
 
 
 class RunFolder:
-    """Constructing one only checks the folder. `start` claims it, until the `with` block ends."""
+    """Constructing one writes nothing. An existing run's folder is locked until the `with` block ends."""
 
     def __init__(self, config: RunConfig) -> None:
         self.path = config.dir
-        self._saved_episodes = config.saved_episodes
-        self._marker = self.path / "run.json"
-        self._lock_file = self.path / "run.lock"
+        self.config_file = self.path / "config.toml"
+        self.checkpoints = self.path / CHECKPOINTS
+        self.logs = self.path / "logs"
+        self.snapshots = self.path / "snapshots"
+        self.weights = self.path / "weights"
+        self.has_begun = False
+        self._config = config
         self._metrics = self.path / "metrics.jsonl"
         self._evals = self.path / "evals.jsonl"
+        self._superseded = self.path / "superseded.jsonl"
         self._samples = self.path / "samples"
         self._final = self.path / "final"
-        self._partial_final = self.path / "final.partial"
-        # The system drops this lock when its process dies, so a killed run never blocks the next.
-        self._lock = FileLock(self._lock_file, blocking=False, thread_local=False)
-
-        with self._claiming():
-            self._check_writable()
-            self._check_is_ours()
-            if self._lock_file.exists():
-                self._lock.acquire()
-                self._lock.release()
-            self._check_has_no_results()
+        self._ownership = Ownership(self.path)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+        self._ownership.release()
 
-    def start(self, config: Config) -> None:
-        with self._claiming():
-            self.path.mkdir(parents=True, exist_ok=True)
-            # Loading a model takes minutes, in which the folder may have changed: check it again.
-            self._check_is_ours()
-            self._lock.acquire()
-            self._check_has_no_results()
-            self._marker.write_bytes(
-                json_line({"format_version": FORMAT_VERSION, "milepost_version": version("milepost")})
+    def has_results(self) -> bool:
+        return bool(self._final.exists() or list_steps(self.checkpoints) or read_rows(self._metrics))
+
+    def final_step(self) -> int | None:
+        """The step that `final/` holds, or None if there is no `final/`."""
+        if not self._final.exists():
+            return None
+        if (step := read_model_step(self._final)) is None:
+            raise self._ownership.refusal("holds a final/ that does not say which step it is from")
+        return step
+
+    def claim(self) -> None:
+        """Creates, locks and marks the folder."""
+        was_held = self._ownership.is_held
+        self._ownership.take()
+        if not was_held and self.has_results():
+            raise self._ownership.refusal(
+                "was used by another run while this one was starting",
+                "Start again to resume that run, or set run.dir to a new folder",
             )
-            self._clear_failed_start()
-            (self.path / "config.toml").write_bytes(
-                tomli_w.dumps(config.model_dump(exclude_none=True)).encode()
-            )
+
+    def begin(self, config: Config, step: int) -> None:
+        """Takes a claimed folder back to the moment of the checkpoint at `step`, and records the config.
+
+        Each change is atomic and can be repeated, so the next start finishes what a kill interrupts.
+        """
+        assert self._ownership.is_held
+        with writing(self.path):
+            # These go first, so that no model stays in use without the rows that led to it.
+            self._set_aside_models_after(step)
+            cut_rows(self._metrics, step, self._superseded)
+            cut_rows(self._evals, step - 1, self._superseded)
+            self._remove_leftovers_after(step)
+            atomic.write_file(self.config_file, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+        self.has_begun = True
 
     def write_metrics(self, metrics: Mapping[str, float | int | None]) -> None:
         self._append(self._metrics, metrics)
@@ -72,76 +88,56 @@ class RunFolder:
     def write_eval(self, record: Mapping[str, Any]) -> None:
         self._append(self._evals, record)
 
+    def read_evals(self) -> list[dict[str, Any]]:
+        return read_rows(self._evals)
+
     def write_samples(self, step: int, groups: Sequence[Group], advantages: Mapping[str, float]) -> None:
         """`advantages` is keyed by episode id, and lacks unscored episodes."""
-        if not self._saved_episodes:
+        limit = self._config.saved_episodes
+        if not limit:
             return
-        path = self._samples / f"step-{step:06}.jsonl"
-        with _writing(path):
+        path = self._samples / f"{step_name(step)}.jsonl"
+        with writing(path):
             self._samples.mkdir(exist_ok=True)
             with path.open("wb") as file:
-                file.writelines(map(json_line, sample_records(groups, advantages, self._saved_episodes)))
+                file.writelines(map(json_line, sample_records(groups, advantages, limit)))
+
+    def sync(self) -> None:
+        """Returns once the metrics and evaluations so far would outlast a power cut."""
+        for path in (self._metrics, self._evals, self.path):
+            if path.exists():
+                atomic.sync(path)
 
     @contextmanager
     def final(self) -> Iterator[Path]:
-        """A folder to save the model in. It becomes `final/` only once it is complete."""
-        with _writing(self._final):
-            self._partial_final.mkdir()
-            try:
-                yield self._partial_final
-            except BaseException:
-                shutil.rmtree(self._partial_final, ignore_errors=True)
-                raise
-            self._partial_final.rename(self._final)
+        """A folder to save the last step's model in. It becomes `final/` only once it is complete."""
+        with writing(self._final), atomic.new_folder(self._final) as folder:
+            yield folder
+            write_model_step(folder, self._config.steps)
+            self.sync()
 
     def _append(self, path: Path, record: Mapping[str, Any]) -> None:
-        with _writing(path), path.open("ab") as file:
+        with writing(path), path.open("ab") as file:
             file.write(json_line(record))
 
-    def _clear_failed_start(self) -> None:
-        self._evals.unlink(missing_ok=True)
-        for samples in self._samples.glob("step-*.jsonl"):
-            samples.unlink()
-        shutil.rmtree(self._partial_final, ignore_errors=True)
+    def _set_aside_models_after(self, step: int) -> None:
+        if (final_step := self.final_step()) is not None:
+            atomic.set_aside(self._final, self.path / f"final-{step_name(final_step)}")
+        # A run goes on from its newest intact checkpoint, so any later one is damaged.
+        for saved_step, checkpoint in list_steps(self.checkpoints).items():
+            if saved_step > step:
+                atomic.set_aside(checkpoint, checkpoint, ".damaged")
 
-    def _check_writable(self) -> None:
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not nearest.is_dir():
-            raise self._refusal(f"cannot be created, because {nearest} is a file")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise self._refusal(f"cannot be written, because {nearest} is read-only to you")
-
-    def _check_is_ours(self) -> None:
-        is_empty = not self.path.exists() or set(self.path.iterdir()) <= {self._lock_file}
-        if not is_empty and not self._has_marker():
-            raise self._refusal("holds files that are not a Milepost run's")
-
-    def _has_marker(self) -> bool:
-        try:
-            marker = json.loads(self._marker.read_bytes())
-        except (FileNotFoundError, ValueError):
-            return False
-        return isinstance(marker, dict) and "milepost_version" in marker
-
-    def _check_has_no_results(self) -> None:
-        if self._final.exists() or (self._metrics.exists() and self._metrics.stat().st_size):
-            raise self._refusal("holds an earlier run's results, which are never overwritten")
-
-    @contextmanager
-    def _claiming(self) -> Iterator[None]:
-        try:
-            yield
-        except Timeout:
-            raise self._refusal("is in use by a run that is still going") from None
-        except OSError as error:
-            raise self._refusal(f"cannot be written: {error.strerror}") from None
-
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"The run folder {self.path} {reason}. Set run.dir to a new folder.")
+    def _remove_leftovers_after(self, step: int) -> None:
+        for saved_step, samples in list_steps(self._samples, ".jsonl").items():
+            if saved_step > step:
+                samples.unlink()
+        for folder in (self.snapshots, *self.path.glob(f"final*{atomic.PARTIAL}")):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -11,11 +11,15 @@ from torch import Tensor
 from milepost.config import TrainConfig
 from milepost.hardware import free_bytes
 from milepost.models import Decoder, Distributions, NamedWeights, TokenScores, score_tokens
+from milepost.models.decoder import copy_weights
 from milepost.trace import Ints, Trace
 from milepost.trainers.memory import Budget, plan_budget
 from milepost.trainers.optimizer import Optimizer
 from milepost.trainers.packing import MicroBatch, pack
-from milepost.trainers.protocol import Backward, Loss, Update
+from milepost.trainers.protocol import Backward, Loss, TrainerState, Update
+
+_RESUMED_BUDGET_SLACK = 1.1
+"""Free memory differs a little from one start to the next, and a budget leaves more than this to spare."""
 
 
 class DeviceTrainer:
@@ -34,9 +38,19 @@ class DeviceTrainer:
             list(self.model.parameters()), [p.detach() for p in masters.parameters()], config, steps
         )
         self._reference = self.model.copy() if keep_reference else None
+        self._resumed_tokens: int | None = None
+
+    @property
+    def budget(self) -> Budget:
+        """A resumed run keeps its micro-batch size where it can, so that it sums in the same order."""
+        planned, resumed = self._planned_budget, self._resumed_tokens
+        if not resumed or self._config.tokens_per_microbatch:
+            return planned
+        still_fits = resumed <= _RESUMED_BUDGET_SLACK * planned.tokens
+        return planned._replace(tokens=resumed) if still_fits else planned
 
     @cached_property
-    def budget(self) -> Budget:
+    def _planned_budget(self) -> Budget:
         """Measured at first use, when an engine on the same device has taken its share."""
         return plan_budget(self.model, self._config, free_bytes(self.model.device))
 
@@ -72,6 +86,25 @@ class DeviceTrainer:
 
     def weights(self) -> NamedWeights:
         return self.model.named_weights().items()
+
+    def state(self) -> TrainerState:
+        optimizer, named = self.optimizer, self.model.named_views
+        return TrainerState(
+            masters=named(optimizer.masters),
+            means=named(optimizer.means),
+            squares=named(optimizer.squares),
+            updates=optimizer.updates,
+            microbatch_tokens=self.budget.tokens,
+            dtype=self.model.dtype,
+        )
+
+    def load_state(self, state: TrainerState) -> None:
+        optimizer, named = self.optimizer, self.model.named_views
+        copy_weights(state.masters.items(), named(optimizer.masters))
+        copy_weights(state.means.items(), named(optimizer.means))
+        copy_weights(state.squares.items(), named(optimizer.squares))
+        optimizer.resume(state.updates)
+        self._resumed_tokens = state.microbatch_tokens
 
     def _recomputes(self, batch: MicroBatch) -> bool:
         if self._config.recompute_activations is not None:

@@ -21,37 +21,38 @@ class Optimizer:
     ) -> None:
         """In fp32, `masters` may be the parameters' own storage."""
         self._config, self._steps = config, steps
-        self._parameters, self._masters = [parameter.detach() for parameter in parameters], masters
-        self.gradients, self._means, self._squares = (
-            [torch.zeros_like(m) for m in masters] for _ in range(3)
-        )
+        self._parameters, self.masters = [parameter.detach() for parameter in parameters], masters
+        self.gradients, self.means, self.squares = ([torch.zeros_like(m) for m in masters] for _ in range(3))
         self._counts = [master.new_zeros(()) for master in masters]
-        self._updates = 0
+        self.updates = 0
         for parameter, total in zip(parameters, self.gradients, strict=True):
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
 
     def step(self, denominator: float) -> Update:
         config = self._config
-        lr = learning_rate(config, self._steps, self._updates)
+        lr = learning_rate(config, self._steps, self.updates)
         norm = torch.nn.utils.get_total_norm(self.gradients, foreach=True).item() / denominator
         if applied := math.isfinite(norm):
             clipping = config.max_grad_norm / max(norm, config.max_grad_norm)
             torch._foreach_mul_(self.gradients, clipping / denominator)
             self._apply(lr, config.weight_decay, dimensions=2)
             self._apply(lr, 0.0, dimensions=1)
-            torch._foreach_copy_(self._parameters, self._masters)
-            self._updates += 1
+            torch._foreach_copy_(self._parameters, self.masters)
+            self.updates += 1
         torch._foreach_zero_(self.gradients)
         return Update(norm, lr, applied)
 
+    def resume(self, updates: int) -> None:
+        """Goes on after so many updates, once the masters and moments have been filled with their result."""
+        self.updates = updates
+        for count in self._counts:
+            count.fill_(updates)
+        torch._foreach_copy_(self._parameters, self.masters)
+
     def _apply(self, lr: float, weight_decay: float, dimensions: int) -> None:
         masters, gradients, means, squares, counts = (
-            [
-                tensor
-                for tensor, master in zip(column, self._masters, strict=True)
-                if master.ndim == dimensions
-            ]
-            for column in (self._masters, self.gradients, self._means, self._squares, self._counts)
+            [tensor for tensor, master in zip(column, self.masters, strict=True) if master.ndim == dimensions]
+            for column in (self.masters, self.gradients, self.means, self.squares, self._counts)
         )
         beta1, beta2 = self._config.betas
         adamw(
@@ -66,7 +67,7 @@ def learning_rate(config: TrainConfig, steps: int, updates_done: int) -> float:
     if updates_done < warmup:
         return config.lr * (updates_done + 1) / warmup
     if config.lr_schedule == "linear":
-        return config.lr * (total - updates_done) / (total - warmup)
+        return config.lr * max(total - updates_done, 0) / max(total - warmup, 1)
     return config.lr
 
 

@@ -7,6 +7,7 @@ by trace, in the order of `Trace.sampled_spans`.
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from milepost.models import NamedWeights, TokenScores
@@ -32,6 +33,22 @@ class Update(NamedTuple):
     """False when the gradient was not finite. Weights and optimizer are then as they were."""
 
 
+class TrainerState(NamedTuple):
+    """All that training has changed. The tensors are fp32, under the weights' Hugging Face names."""
+
+    masters: Mapping[str, Tensor]
+    means: Mapping[str, Tensor]
+    """Adam's first moment."""
+    squares: Mapping[str, Tensor]
+    """Adam's second moment."""
+    updates: int
+    """Those applied so far. It is Adam's count for every weight, and the learning rate's position."""
+    microbatch_tokens: int
+    """It decides the order in which gradients are summed, and so their last bits."""
+    dtype: torch.dtype
+    """What the model computed in."""
+
+
 class Trainer(Protocol):
     def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> Tensor:
         """Log-probabilities under the current weights, or under those that the run started from."""
@@ -44,3 +61,9 @@ class Trainer(Protocol):
 
     def weights(self) -> NamedWeights:
         """The weights that the model computes with. They are valid until the next `step`."""
+
+    def state(self) -> TrainerState:
+        """Views, not copies: they are valid until the next `step`."""
+
+    def load_state(self, state: TrainerState) -> None:
+        """Goes on from `state`. The reference stays the model that this trainer started from."""

@@ -1,0 +1,73 @@
+"""Which settings may differ when a run is resumed."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from milepost.config import Config
+from milepost.config.keys import KEYS
+
+# Whatever is not listed here must stay, so a new setting is fixed until someone decides otherwise.
+_MAY_CHANGE = (
+    "run.dir",
+    "run.steps",
+    "run.saved_episodes",
+    "model.device",
+    "task.reward_timeout_s",
+    "task.reward_workers",
+    "rollout.engines",
+    "rollout.gpus",
+    "rollout.engine_timeout_s",
+    "rollout.max_running_requests",
+    "rollout.kv_cache_tokens",
+    "schedule.max_refused_groups",
+    "train.tokens_per_microbatch",
+    "train.recompute_activations",
+    "weights.*",
+    "checkpoint.*",
+    "eval.*",
+)
+_CODE_THAT_MAY_MOVE = ("task.reward", "schedule.buffer")
+
+
+def forbidden_changes(saved: Mapping[str, Any], config: Config, fingerprinted: Collection[str]) -> list[str]:
+    """A line for each. The inputs under `fingerprinted` keys may move, since their content is checked."""
+    # A setting that was added after the run began had, in effect, its default.
+    defaults = {
+        key: to_jsonable_python(field.get_default(call_default_factory=True))
+        for key, field in KEYS.items()
+        if not field.is_required()
+    }
+    before, now = defaults | flatten(saved), flatten(config.model_dump(mode="json"))
+    lines = []
+    for key in now | before:
+        old, new = before.get(key), now.get(key)
+        if key in fingerprinted or any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
+            continue
+        if key not in KEYS:
+            lines.append(f"{key} was {_show(old)}, and is not a setting in this version of Milepost")
+        elif _what_matters(key, old) != _what_matters(key, new):
+            lines.append(f"{key} was {_show(old)}, and is now {_show(new)}")
+    return lines
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables of settings, as JSON values under dotted keys."""
+    return {
+        f"{section}.{name}": to_jsonable_python(value)
+        for section, table in settings.items()
+        if isinstance(table, Mapping)
+        for name, value in table.items()
+    }
+
+
+def _what_matters(key: str, value: Any) -> Any:
+    return os.path.basename(value) if key in _CODE_THAT_MAY_MOVE and value else value
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,118 @@
+"""Saves checkpoints while training goes on, and retires old ones."""
+
+import asyncio
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from milepost.checkpoints.checkpoint import Export, RunState, write_checkpoint
+from milepost.config import Config
+from milepost.hardware import free_bytes
+from milepost.observe import RunFolder, atomic
+from milepost.observe.steps import list_steps, step_name
+from milepost.trainers import Trainer, TrainerState
+
+_COPY_SHARE = 0.5
+"""The most of the host's free memory that a copy of the state may take. Training needs some meanwhile."""
+
+
+class Checkpointer:
+    """Enter it once the folder has begun. `warn` is called on the event loop's thread."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        trainer: Trainer,
+        export: Export,
+        fingerprints: Mapping[str, str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._folder, self._config, self._trainer = folder, config, trainer
+        self._export, self._fingerprints, self._warn = export, dict(fingerprints), warn
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: asyncio.Future[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        # Until then, the newest checkpoint may be a damaged one, and retiring would remove the intact one.
+        assert self._folder.has_begun
+        self._loop = asyncio.get_running_loop()
+        await self._loop.run_in_executor(self._thread, self._retire)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        with self._thread:
+            await self.flush()
+
+    def is_due(self, step: int) -> bool:
+        every, keep = self._config.checkpoint.every, self._config.checkpoint.keep
+        return keep > 0 and (step % every == 0 or step == self._config.run.steps)
+
+    async def save(self, step: int, parts: Mapping[str, Any]) -> None:
+        """Call it once the step's metrics are written. The trainer must not step until it returns."""
+        parts_now = json.loads(json.dumps(dict(parts)))  # The schedule moves on during the waits below.
+        saved_step = await self.flush()
+        if not self._config.checkpoint.keep or step in (0, saved_step):
+            return
+        run = RunState(step, self._config.model_dump(mode="json"), self._fingerprints, parts_now)
+        state = self._trainer.state()
+        if can_copy := _fits_on_host(state):
+            state = await self._loop.run_in_executor(self._thread, _copy_to_host, state)
+        self._writing = self._loop.run_in_executor(self._thread, self._write, run, state)
+        if not can_copy:
+            await self.flush()
+
+    async def flush(self) -> int | None:
+        """Waits for the write under way, and returns the step of the newest complete checkpoint."""
+        if self._writing:
+            await asyncio.shield(self._writing)
+        return self._newest_step()
+
+    def _newest_step(self) -> int | None:
+        return max(list_steps(self._folder.checkpoints), default=None)
+
+    def _write(self, run: RunState, state: TrainerState) -> None:
+        try:
+            with atomic.new_folder(self._folder.checkpoints / step_name(run.step)) as partial:
+                write_checkpoint(partial, run, state, self._export)
+                self._folder.sync()
+        except OSError as error:
+            safe = self._newest_step()
+            fallback = f"The checkpoint of step {safe} is still safe" if safe else "There is no earlier one"
+            self._warn_from_thread(f"The checkpoint of step {run.step} was not saved: {error}. {fallback}.")
+        else:
+            self._retire()
+
+    def _retire(self) -> None:
+        """Removes the checkpoints beyond those to keep, and what a killed run left half done."""
+        checkpoints, keep = self._folder.checkpoints, self._config.checkpoint.keep
+        surplus = list(list_steps(checkpoints).values())[:-keep] if keep else []
+        try:
+            for partial in list(checkpoints.glob(f"step-*{atomic.PARTIAL}")):
+                shutil.rmtree(partial)
+            for checkpoint in surplus:
+                atomic.remove_folder(checkpoint)
+        except OSError as error:
+            self._warn_from_thread(f"An old checkpoint could not be removed: {error}.")
+
+    def _warn_from_thread(self, message: str) -> None:
+        self._loop.call_soon_threadsafe(self._warn, message)
+
+
+def _fits_on_host(state: TrainerState) -> bool:
+    size = sum(
+        tensor.nbytes for part in (state.masters, state.means, state.squares) for tensor in part.values()
+    )
+    return size <= _COPY_SHARE * free_bytes(torch.device("cpu"))
+
+
+def _copy_to_host(state: TrainerState) -> TrainerState:
+    def copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+
+    return state._replace(masters=copy(state.masters), means=copy(state.means), squares=copy(state.squares))

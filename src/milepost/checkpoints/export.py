@@ -1,0 +1,75 @@
+"""From a run's checkpoint to a model folder like its `final/`."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from milepost.checkpoints.checkpoint import newest_intact
+from milepost.errors import InputError
+from milepost.models import Pretrained
+from milepost.observe import atomic
+from milepost.observe.ownership import read_marker
+from milepost.observe.run_folder import CHECKPOINTS, writing
+from milepost.observe.steps import list_steps, write_model_step
+from milepost.trainers import TrainerState
+
+
+class _Opened(NamedTuple):
+    """A checkpoint held in memory and in mapped files, which outlive its folder."""
+
+    step: int
+    model: Pretrained
+    state: TrainerState
+    newer_damage: list[str]
+
+
+def export_run(
+    run_dir: Path, out: Path, step: int | None, warn: Callable[[str], None] = warnings.warn
+) -> int:
+    """Exports `step`, or else the newest intact checkpoint, and returns its step. The run may be going."""
+    if not read_marker(run_dir):
+        raise InputError(f"{run_dir} is not a Milepost run's folder. Give the folder that run.dir named.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Export to a new one.")
+    opened = _open_beside_a_live_run(run_dir.absolute(), step)
+    for sentence in opened.newer_damage:
+        warn(sentence)
+    with writing(out), atomic.new_folder(out.resolve()) as folder:
+        # The checkpoint's own files already list the run's stop tokens.
+        opened.model.export(opened.state.masters.items(), (), folder, opened.state.dtype)
+        write_model_step(folder, opened.step)
+    return opened.step
+
+
+def _open_beside_a_live_run(run_dir: Path, step: int | None) -> _Opened:
+    """A checkpoint that is retired while it is read looks damaged, or lacks files unnoticed: choose again."""
+    while True:
+        paths = _candidates(run_dir, step)
+        try:
+            opened = _open(paths)
+        except Exception:
+            if all(path.exists() for path in paths.values()):
+                raise
+        else:
+            if paths[opened.step].exists():
+                return opened
+
+
+def _candidates(run_dir: Path, step: int | None) -> dict[int, Path]:
+    paths = list_steps(run_dir / CHECKPOINTS)
+    if not paths:
+        raise InputError(f"The run {run_dir} has no checkpoint. A finished run's model is in its final/.")
+    if step is not None and step not in paths:
+        raise InputError(
+            f"The run {run_dir} has no checkpoint of step {step}. It has: {', '.join(map(str, paths))}."
+        )
+    return paths if step is None else {step: paths[step]}
+
+
+def _open(paths: dict[int, Path]) -> _Opened:
+    checkpoint, damage = newest_intact(paths)
+    if not checkpoint:
+        raise InputError("\n  ".join(["There is nothing intact to export.", *damage]))
+    model = Pretrained(str(checkpoint.path))
+    return _Opened(checkpoint.manifest.step, model, checkpoint.trainer_state(), damage)
