@@ -71,3 +71,17 @@ def test_weights_that_do_not_fit_are_refused(tiny, damage, complaint):
     damage(weights)
     with pytest.raises(ValueError, match=complaint):
         model.load_weights(weights.items())
+
+
+@pytest.mark.parametrize("variant", ["llama with biases", "llama", "qwen3"])
+def test_tensors_shaped_like_the_parameters_get_the_weights_names(variant, tmp_path):
+    family, settings = VARIANTS[variant]
+    model = load_decoder(save_model(tmp_path, family, **settings), dtype=torch.bfloat16)
+    parameters = [parameter.detach() for parameter in model.parameters()]
+    flat = torch.cat([parameter.flatten().float() for parameter in parameters])
+    pieces = flat.split([parameter.numel() for parameter in parameters])
+
+    views = model.named_views([piece.view_as(p) for piece, p in zip(pieces, parameters, strict=True)])
+    flat *= 2
+    expected = {name: 2 * weight.float() for name, weight in model.named_weights().items()}
+    torch.testing.assert_close(views, expected, rtol=0, atol=0)

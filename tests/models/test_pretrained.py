@@ -122,6 +122,16 @@ def test_an_export_keeps_the_models_own_files_as_older_readers_need_them(folder,
         Pretrained(str(tmp_path))
 
 
+def test_a_large_export_is_cast_and_written_in_shards(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("milepost.models.pretrained._SHARD_BYTES", 50_000)
+    Pretrained(str(tiny)).export(load_decoder(tiny).named_weights().items(), {EOS}, tmp_path, torch.bfloat16)
+    sizes = [path.stat().st_size for path in tmp_path.glob("*.safetensors")]
+    assert len(sizes) > 2
+    assert max(sizes) < 52_000
+    exported, expected = load_reference(tmp_path, dtype="auto"), load_reference(tiny, dtype=torch.bfloat16)
+    torch.testing.assert_close(exported.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_a_cached_hub_model_loads_while_the_hub_is_unreachable(tiny, folder, monkeypatch):
     def cached_only(name, file):
         if not (folder / file).exists():

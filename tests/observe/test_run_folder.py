@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
+from itertools import count
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from milepost.config import load_config
 from milepost.errors import InputError, RunError
 from milepost.observe import RunFolder
 from milepost.trace import Episode, Example, Group, Sampled, Score, Span, Trace
+from tests.checkpoints.folders import begun, contents, killed_after
 
 
 @pytest.fixture
@@ -21,17 +24,12 @@ def config(tmp_path):
 
 @pytest.fixture
 def folder(config):
-    with RunFolder(config.run) as folder:
-        folder.start(config)
+    with begun(config) as folder:
         yield folder
 
 
 def read_lines(path):
     return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text("utf-8").splitlines()]
-
-
-def contents(path):
-    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
 def given(tokens, parent=None):
@@ -63,8 +61,8 @@ def test_checking_creates_nothing(config, tmp_path):
 def test_the_saved_config_loads_as_the_same_config(config):
     changes = ["eval.data=é.csv", "rollout.stop_strings=['\\']", "data.chat_template_args.day=2024-01-02"]
     config = load_config(config, changes)
-    with RunFolder(config.run) as folder:
-        folder.start(config)
+    with begun(config) as folder:
+        pass
     assert load_config(folder.path / "config.toml") == config
     assert "warmup_steps" in (folder.path / "config.toml").read_text("utf-8")
     assert read_lines(folder.path / "run.json") == [
@@ -127,8 +125,7 @@ def test_saved_episodes_limits_the_samples_across_groups(folder):
 
 def test_saving_no_episodes_writes_no_file(config):
     config = load_config(config, ["run.saved_episodes=0"])
-    with RunFolder(config.run) as folder:
-        folder.start(config)
+    with begun(config) as folder:
         folder.write_samples(1, [Group("group", (episode("e"),))], {})
     assert not (folder.path / "samples").exists()
 
@@ -154,18 +151,20 @@ def test_a_failed_write_names_the_file(folder):
 
 @pytest.mark.parametrize(
     "leave_result",
-    [lambda folder: folder.write_metrics({"step": 1}), lambda folder: (folder.path / "final").mkdir()],
+    [
+        lambda folder: folder.write_metrics({"step": 1}),
+        lambda folder: (folder.path / "final").mkdir(),
+        lambda folder: (folder.checkpoints / "step-000001").mkdir(parents=True),
+    ],
 )
-def test_earlier_results_are_never_overwritten(config, leave_result):
+def test_results_that_appeared_since_the_check_are_never_overwritten(config, leave_result):
     checked_earlier = RunFolder(config.run)
-    with RunFolder(config.run) as folder:
-        folder.start(config)
+    with begun(config) as folder:
+        assert not folder.has_results()
         leave_result(folder)
     before = contents(folder.path)
-    with pytest.raises(InputError, match=r"earlier run's results.*run\.dir"):
-        RunFolder(config.run)
-    with checked_earlier, pytest.raises(InputError, match="earlier run's results"):
-        checked_earlier.start(load_config(config, ["run.seed=1"]))
+    with checked_earlier, pytest.raises(InputError, match="used by another run"):
+        checked_earlier.claim()
     assert contents(folder.path) == before
 
 
@@ -177,21 +176,113 @@ def test_a_users_own_files_are_never_overwritten(config, name):
     with pytest.raises(InputError, match="not a Milepost run's"):
         RunFolder(config.run)
     with pytest.raises(InputError, match="not a Milepost run's"):
-        checked_earlier.start(config)
+        checked_earlier.claim()
     assert contents(config.run.dir) == {config.run.dir / name: b"{}"}
 
 
+def test_a_folder_of_a_newer_format_is_refused(config):
+    config.run.dir.mkdir(parents=True)
+    (config.run.dir / "run.json").write_text('{"format_version": 2, "milepost_version": "9.0"}')
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade to Milepost 9\.0"):
+        RunFolder(config.run)
+
+
 def test_a_run_that_failed_before_its_first_step_leaves_nothing_in_the_next(config):
-    with RunFolder(config.run) as failed:
-        failed.start(config)
-        failed.write_eval({"reward": 0})
+    with begun(config) as failed:
+        failed.write_eval({"step": 0})
         saved_samples(failed, episode("e"))
-    with RunFolder(config.run) as folder:
-        folder.start(load_config(config, ["run.seed=1"]))
-        folder.write_eval({"reward": 1})
-    assert read_lines(folder.path / "evals.jsonl") == [{"reward": 1}]
+    with begun(load_config(config, ["run.seed=1"])) as folder:
+        assert folder.read_evals() == []
     assert not list(folder.path.glob("samples/*"))
     assert load_config(folder.path / "config.toml").run.seed == 1
+
+
+def leave_three_steps(config):
+    with begun(load_config(config, ["run.steps=3"])) as folder:
+        for step in (1, 2, 3):
+            folder.write_samples(step, [], {})
+            folder.write_metrics({"step": step, "loss": 0.5})
+            (folder.checkpoints / f"step-{step:06}").mkdir(parents=True)
+        for step in (0, 2, 1, 3):
+            folder.write_eval({"step": step, "name": "a"})
+        with folder.final() as path:
+            (path / "weights").write_text("trained")
+        for leftover in (folder.snapshots / "step-000003", folder.path / "final.partial"):
+            leftover.mkdir(parents=True)
+        with (folder.path / "metrics.jsonl").open("a") as metrics:
+            metrics.write('{"step": 4, "lo')
+
+
+def assert_rewound_to_step_two(path):
+    def names(folder):
+        return {entry.name for entry in folder.iterdir()}
+
+    assert [row["step"] for row in read_lines(path / "metrics.jsonl")] == [1, 2]
+    assert [row["step"] for row in read_lines(path / "evals.jsonl")] == [0, 1]
+    assert read_lines(path / "superseded.jsonl") == [
+        {"step": 3, "loss": 0.5},
+        {"step": 2, "name": "a"},
+        {"step": 3, "name": "a"},
+    ]
+    assert names(path / "samples") == {"step-000001.jsonl", "step-000002.jsonl"}
+    assert names(path / "checkpoints") == {"step-000001", "step-000002", "step-000003.damaged"}
+    assert (path / "final-step-000003" / "weights").read_text() == "trained"
+    assert not [name for name in names(path) if name in ("final", "snapshots") or "partial" in name]
+    assert load_config(path / "config.toml").run.steps == 100
+
+
+def test_beginning_rewinds_to_the_checkpoint_and_keeps_what_it_cuts(config):
+    leave_three_steps(config)
+    with begun(config, step=2) as folder:
+        assert folder.read_evals() == [{"step": 0, "name": "a"}, {"step": 1, "name": "a"}]
+    assert_rewound_to_step_two(folder.path)
+
+
+def test_a_rewind_that_is_killed_at_any_point_is_finished_by_the_next(config):
+    for changes in count():
+        leave_three_steps(config)
+        with killed_after(changes) as outcome, begun(config, step=2):
+            pass
+        with begun(config, step=2):
+            assert_rewound_to_step_two(config.run.dir)
+        shutil.rmtree(config.run.dir)
+        if not outcome.killed:
+            break
+    assert changes > 10
+
+
+def test_a_claim_that_is_killed_at_any_point_leaves_a_usable_folder(config):
+    for changes in count():
+        with killed_after(changes) as outcome, begun(config):
+            pass
+        with begun(config) as folder:
+            assert {path.name for path in folder.path.iterdir()} == {"run.json", "run.lock", "config.toml"}
+        shutil.rmtree(config.run.dir)
+        if not outcome.killed:
+            break
+    assert changes > 4
+
+
+def test_an_earlier_final_model_of_the_same_step_is_kept_too(config):
+    for _ in range(3):
+        with begun(config) as folder, folder.final():
+            pass
+    names = {path.name for path in folder.path.glob("final*")}
+    assert names == {"final", "final-step-000100", "final-step-000100.2"}
+
+
+def test_a_line_that_is_no_row_is_moved_out_of_the_way(config, folder):
+    (folder.path / "evals.jsonl").write_bytes(b'\0\0\n{"step": 0}\n')
+    folder.begin(config, 1)
+    assert read_lines(folder.path / "evals.jsonl") == [{"step": 0}]
+    assert (folder.path / "superseded.jsonl").read_bytes() == b"\0\0\n"
+
+
+def test_an_existing_run_is_locked_from_the_check_on(config):
+    with begun(config):
+        pass
+    with RunFolder(config.run), pytest.raises(InputError, match="in use"):
+        RunFolder(config.run)
 
 
 def test_a_live_run_holds_its_folder_until_it_is_killed(config):
@@ -199,7 +290,7 @@ def test_a_live_run_holds_its_folder_until_it_is_killed(config):
     script = (
         "from milepost.config import load_config; from milepost.observe import RunFolder;"
         f"config = load_config({config.model_dump()}); folder = RunFolder(config.run);"
-        "folder.start(config); print('started', flush=True); input()"
+        "folder.claim(); print('started', flush=True); input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -208,10 +299,10 @@ def test_a_live_run_holds_its_folder_until_it_is_killed(config):
         with pytest.raises(InputError, match="in use"):
             RunFolder(config.run)
         with pytest.raises(InputError, match="in use"):
-            checked_earlier.start(config)
+            checked_earlier.claim()
         run.kill()
-    with RunFolder(config.run) as folder:
-        folder.start(config)
+    with begun(config):
+        pass
 
 
 def test_a_file_in_the_way_is_named(config, tmp_path):

@@ -5,7 +5,8 @@ import torch
 from milepost.config import TrainConfig
 from milepost.trace import Span, Trace
 from milepost.trainers import device as device_module
-from milepost.trainers.memory import head_bytes, plan_budget
+from milepost.trainers.memory import Budget, head_bytes, plan_budget
+from milepost.trainers.optimizer import learning_rate
 from tests.support.models import (
     load_decoder,
     load_reference,
@@ -147,3 +148,33 @@ def test_the_micro_batch_follows_free_memory_and_recomputes_rather_than_become_t
     assert large == pytest.approx(2 * small, abs=1)
     assert budget(20).tokens > 4 * small == 4 * budget(20).tokens_without_recomputation
     assert budget(10**4).tokens < budget(10**4).tokens_without_recomputation
+
+
+@pytest.mark.parametrize(
+    ("saved", "setting", "expected"),
+    [(500, None, 500), (1100, None, 1100), (1101, None, 1000), (500, 64, 64)],
+)
+def test_a_resumed_micro_batch_size_is_kept_unless_it_is_set_or_no_longer_fits(
+    tiny, monkeypatch, saved, setting, expected
+):
+    state = make_trainer(tiny).state()._replace(microbatch_tokens=saved)
+    monkeypatch.setattr(device_module, "plan_budget", lambda *_: pytest.fail("measured before first use"))
+    trainer = make_trainer(tiny, tokens_per_microbatch=setting)
+    trainer.load_state(state)
+    monkeypatch.setattr(device_module, "plan_budget", lambda *_: Budget(setting or 1000, 700))
+    assert trainer.budget == (expected, 700)
+
+
+def test_a_state_that_lacks_a_moment_is_refused(tiny):
+    state = make_trainer(tiny).state()
+    del state.squares["model.norm.weight"]
+    with pytest.raises(ValueError, match=r"missing, such as model\.norm\.weight"):
+        make_trainer(tiny).load_state(state)
+
+
+@pytest.mark.parametrize("steps", [2, 4, 5, 8])
+def test_a_linear_learning_rate_stays_in_range_whatever_the_runs_length_becomes(steps):
+    config = TrainConfig(lr=1.0, warmup_steps=4, lr_schedule="linear")
+    rates = [learning_rate(config, steps, done) for done in range(10)]
+    assert all(0 <= rate <= 1 for rate in rates)
+    assert all(rates[:steps])

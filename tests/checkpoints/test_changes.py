@@ -1,0 +1,73 @@
+import pytest
+
+from milepost.checkpoints.changes import forbidden_changes
+from milepost.config import load_config
+from milepost.config.keys import KEYS
+
+SETTINGS = {"model": {"path": "org/name"}, "data": {"path": "/a.csv"}, "task": {"reward": "/code/t.py:f"}}
+CONFIG = load_config(SETTINGS)
+
+FREE = {
+    "run": "dir steps saved_episodes",
+    "model": "device",
+    "task": "reward_timeout_s reward_workers",
+    "rollout": "engines gpus engine_timeout_s max_running_requests kv_cache_tokens",
+    "schedule": "max_refused_groups",
+    "train": "tokens_per_microbatch recompute_activations",
+    "weights": "transport",
+    "checkpoint": "every keep",
+    "eval": "data every mode samples_per_prompt temperature pass_reward timeout_s gpus function command",
+}
+FIXED = {
+    "run": "seed",
+    "model": "path precision exact_logprobs",
+    "data": "path prompt_key label_key chat_template chat_template_args",
+    "task": "reward",
+    "rollout": "prompts_per_step samples_per_prompt max_new_tokens max_context_tokens temperature top_p "
+    "top_k stop_tokens stop_strings kv_on_update",
+    "schedule": "max_staleness on_stale replace_flat_groups buffer",
+    "algorithm": "name scale_advantages clip_low clip_high kl_coef correction correction_limit",
+    "train": "lr warmup_steps lr_schedule betas weight_decay max_grad_norm updates_per_step",
+}
+
+
+def keys(table):
+    return {f"{section}.{name}" for section, names in table.items() for name in names.split()}
+
+
+def changes_since(config, *overrides):
+    return forbidden_changes(config.model_dump(mode="json"), load_config(config, overrides), ())
+
+
+def test_every_setting_is_free_or_fixed_on_purpose():
+    assert keys(FREE) | keys(FIXED) == set(KEYS)
+    saved = {}
+    for section, name in (key.split(".") for key in KEYS):
+        saved.setdefault(section, {})[name] = "something else"
+    assert {line.split()[0] for line in forbidden_changes(saved, CONFIG, ())} == keys(FIXED)
+
+
+def test_settings_that_json_has_no_type_for_equal_themselves():
+    config = load_config(CONFIG, ["data.chat_template_args.day=2024-01-02", "rollout.stop_tokens=[3, 4]"])
+    assert changes_since(config) == []
+    assert forbidden_changes(config.model_dump(exclude_none=True), config, ()) == []
+
+
+def test_a_setting_that_the_saved_config_lacks_counts_as_its_default():
+    assert forbidden_changes(SETTINGS, CONFIG, ()) == []
+    changed = load_config(CONFIG, ["run.seed=1"])
+    assert forbidden_changes(SETTINGS, changed, ()) == ["run.seed was 0, and is now 1"]
+
+
+def test_a_saved_setting_that_this_version_lacks_is_not_ignored():
+    (line,) = forbidden_changes(SETTINGS | {"lora": {"rank": 16}}, CONFIG, ())
+    assert line.startswith("lora.rank was 16, and is not a setting")
+
+
+@pytest.mark.parametrize("key", ["task.reward", "schedule.buffer"])
+@pytest.mark.parametrize(
+    ("code", "allowed"), [("/moved/t.py:f", True), ("/code/u.py:f", False), ("/code/t.py:g", False)]
+)
+def test_code_may_move_but_not_be_another(key, code, allowed):
+    config = load_config(CONFIG, [f"{key}=/code/t.py:f"])
+    assert (changes_since(config, f"{key}={code}") == []) == allowed
