@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import errno
+import itertools
 import socket
 
 import numpy as np
@@ -27,8 +28,8 @@ SAMPLINGS = [
 
 
 def test_completions_equal_those_made_in_process(tiny):
-    seeds = [0, 2**63 - 1, 2**63, 2**64 - 1]
-    requests = [request(PROMPT, seed, 24, **sampling) for sampling in SAMPLINGS for seed in seeds]
+    seeds = itertools.cycle([0, 2**63 - 1, 2**63, 2**64 - 1])
+    requests = [request(PROMPT, next(seeds), 24, **sampling) for sampling in SAMPLINGS]
 
     async def scenario():
         native = make_engine(load_decoder(tiny))

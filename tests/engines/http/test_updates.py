@@ -1,6 +1,6 @@
 import asyncio
-import dataclasses
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from milepost.engines import EngineLost
 from milepost.models import Decoder
-from milepost.weights import open_transport
-from tests.engines.http.served import bits, run, served, until
+from milepost.weights import Receiver, open_transport
+from tests.engines.http.served import DEADLINE_S, bits, run, served, until
 from tests.support.models import load_decoder, make_engine, request, save_model
 
 ASKED = request(range(2, 30))
@@ -40,25 +40,60 @@ async def assert_samples_from(server, folder, version):
 
 @pytest.mark.parametrize("kv_on_update", ["recompute", "keep"])
 def test_an_update_under_a_running_request_equals_one_in_process(tiny, weights, publish, kv_on_update):
-    long = dataclasses.replace(ASKED, sampling=request([], max_new_tokens=300, top_k=8).sampling)
+    asked = request(ASKED.prompt, max_new_tokens=20, top_k=8)
 
     async def scenario():
-        parcel = publish(3, weights)
         async with served(tiny, kv_on_update=kv_on_update) as server:
-            call = asyncio.create_task(server.client.generate(long))
-            await until(lambda: server.engine.requests)
-            assert await server.client.send_weights(parcel) > 0
-            reply = await call
+            update_weights, verified = server.engine.update_weights, asyncio.Event()
+
+            async def update_in_mid_reply(version, stream):
+                verified.set()
+                await until(lambda: server.engine.requests)
+                for _ in range(5):
+                    await asyncio.sleep(0)
+                await update_weights(version, stream)
+
+            server.engine.update_weights = update_in_mid_reply
+            sending = asyncio.create_task(server.client.send_weights(publish(3, weights)))
+            await verified.wait()
+            reply = await server.client.generate(asked)
+            assert await sending > 0
         assert set(reply.sampled.versions) == {0, 3}
         assert reply.sampled.context_versions[-1] == (0 if kv_on_update == "keep" else 3)
 
         native = make_engine(load_decoder(tiny), kv_on_update=kv_on_update)
-        call = asyncio.create_task(native.generate(long))
+        call = asyncio.create_task(native.generate(asked))
         await until(lambda: native.requests)
         for _ in range((reply.sampled.versions == 0).sum()):
             await asyncio.sleep(0)  # One pass.
         await native.update_weights(3, weights.items())
         assert bits(reply) == bits(await call)
+
+    run(scenario())
+
+
+def test_sampling_goes_on_during_a_read_and_a_sender_that_leaves_blocks_nobody(
+    tiny, trained, weights, publish, monkeypatch
+):
+    receive, reading, may_finish = Receiver.receive, threading.Event(), threading.Event()
+
+    def slow_receive(receiver, parcel):
+        reading.set()
+        may_finish.wait(DEADLINE_S)
+        return receive(receiver, parcel)
+
+    monkeypatch.setattr(Receiver, "receive", slow_receive)
+
+    async def scenario():
+        parcel = publish(1, weights)
+        async with served(tiny) as server:
+            sending = asyncio.create_task(server.client.send_weights(parcel))
+            await until(reading.is_set)
+            sending.cancel()
+            await assert_samples_from(server, tiny, version=0)
+            may_finish.set()
+            await server.client.send_weights(parcel)
+            await assert_samples_from(server, trained, version=1)
 
     run(scenario())
 

@@ -67,15 +67,15 @@ class _Routes:
         """Taken as a call is accepted, which for a batch is before the engine hears of its members."""
 
     @web.middleware
-    async def authorize(self, call: web.Request, handler: Handler) -> web.StreamResponse:
-        given = call.headers.get("Authorization", "").encode(errors="replace")
-        if call.path not in _OPEN_PATHS and not hmac.compare_digest(given, self._authorization):
+    async def authorize(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if request.path not in _OPEN_PATHS and not hmac.compare_digest(given, self._authorization):
             raise web.HTTPUnauthorized(
                 text=f'send the header "Authorization: Bearer TOKEN", with the server\'s {TOKEN_VARIABLE} '
                 "or else the token that it printed at its start",
                 headers={"WWW-Authenticate": "Bearer"},
             )
-        return await handler(call)
+        return await handler(request)
 
     async def health(self, _: web.Request) -> web.Response:
         if fault := self._engine.fault:
@@ -93,8 +93,8 @@ class _Routes:
         )
         return _json(info)
 
-    async def generate(self, call: web.Request) -> web.Response:
-        body = await _read_object(call)
+    async def generate(self, request: web.Request) -> web.Response:
+        body = await _read_object(request)
         with _refusing():
             batch = split_batch(body)
         generations = self._check_all(batch or [body])
@@ -130,21 +130,21 @@ class _Routes:
     async def _answer(self, generation: Generation) -> dict[str, Any]:
         return generation.reply(await self._engine.generate(generation.request))
 
-    async def abort(self, call: web.Request) -> web.Response:
+    async def abort(self, request: web.Request) -> web.Response:
         with _refusing():
-            body = AbortBody.model_validate(await _read_object(call))
+            body = AbortBody.model_validate(await _read_object(request))
         for rid in [body.rid] if body.rid else list(self._rids):
             await self._engine.abort(rid)
         return web.Response()
 
-    async def update_from_parcel(self, call: web.Request) -> web.Response:
+    async def update_from_parcel(self, request: web.Request) -> web.Response:
         with _refusing():
-            parcel = Parcel.model_validate_json(await _read(call))
+            parcel = Parcel.model_validate_json(await _read(request))
         return await self._report(self._updater.from_parcel(parcel))
 
-    async def update_from_disk(self, call: web.Request) -> web.Response:
+    async def update_from_disk(self, request: web.Request) -> web.Response:
         with _refusing():
-            body = DiskUpdateBody.model_validate(await _read_object(call))
+            body = DiskUpdateBody.model_validate(await _read_object(request))
         return await self._report(self._updater.from_folder(body.weight_version, body.model_path))
 
     async def _report(self, update: Awaitable[float]) -> web.Response:
@@ -157,9 +157,9 @@ class _Routes:
 
 
 @web.middleware
-async def _errors_as_json(call: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(call)
+        return await handler(request)
     except web.HTTPError as error:
         error.body, error.content_type = to_json({"error": {"message": error.text}}), "application/json"
         raise
@@ -178,16 +178,16 @@ def _refusing(place: str = "") -> Iterator[None]:
         raise web.HTTPBadRequest(text=f"{place}{problem}") from error
 
 
-async def _read(call: web.Request) -> bytes:
+async def _read(request: web.Request) -> bytes:
     try:
-        return await call.read()
+        return await request.read()
     except (web.RequestPayloadError, ConnectionError) as error:
         raise web.HTTPBadRequest(text=f"the body cannot be read: {error}") from error
 
 
-async def _read_object(call: web.Request) -> dict[str, Any]:
+async def _read_object(request: web.Request) -> dict[str, Any]:
     with _refusing("the body is not valid JSON: "):
-        body = from_json(await _read(call))
+        body = from_json(await _read(request))
     if not isinstance(body, dict):
         raise web.HTTPBadRequest(text="the body must be a JSON object")
     return body
