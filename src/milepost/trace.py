@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,9 @@ Message = dict[str, Any]
 Finish = Literal["stop", "length"]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+
+_ROUNDING = 1e-6
+"""Rewards closer than this, relatively, differ by fp32 rounding alone. Scaling would make that a signal."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,17 @@ class Group:
 
     id: str
     episodes: tuple[Episode, ...]
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of the scored episodes."""
+        return [episode.score.reward for episode in self.episodes if episode.score.reward is not None]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its rewards are all equal, so that it teaches nothing."""
+        rewards = self.rewards or [0.0]
+        return math.isclose(min(rewards), max(rewards), rel_tol=_ROUNDING, abs_tol=_ROUNDING**2)
 
     @cached_property
     def version(self) -> int:

@@ -1,14 +1,10 @@
 """Credit for each episode."""
 
-import math
 import statistics
 from collections.abc import Iterable
 
 from milepost.config import AlgorithmConfig
 from milepost.trace import Group
-
-_ROUNDING = 1e-6
-"""Rewards closer than this, relatively, differ by fp32 rounding alone. Scaling would make that a signal."""
 
 
 def group_advantages(groups: Iterable[Group], config: AlgorithmConfig) -> dict[str, float]:
@@ -18,15 +14,12 @@ def group_advantages(groups: Iterable[Group], config: AlgorithmConfig) -> dict[s
     """
     advantages: dict[str, float] = {}
     for group in groups:
-        rewards = {
-            episode.id: episode.score.reward for episode in group.episodes if episode.score.reward is not None
-        }
-        advantages |= zip(rewards, _centre(list(rewards.values()), config.scale_advantages), strict=True)
+        scored = [episode.id for episode in group.episodes if episode.score.reward is not None]
+        credit = [0.0] * len(scored) if group.is_flat else _centre(group.rewards, config.scale_advantages)
+        advantages |= zip(scored, credit, strict=True)
     return advantages
 
 
 def _centre(rewards: list[float], scale: bool) -> list[float]:
-    if not rewards or math.isclose(min(rewards), max(rewards), rel_tol=_ROUNDING, abs_tol=_ROUNDING**2):
-        return [0.0] * len(rewards)
     mean, spread = statistics.fmean(rewards), statistics.stdev(rewards) if scale else 1.0
     return [(reward - mean) / spread for reward in rewards]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from milepost.algorithms.corrections import correct
 from milepost.config import AlgorithmConfig
 from milepost.models import TokenScores
 
@@ -17,17 +18,26 @@ def clipped_policy_loss(
 ) -> dict[str, Tensor]:
     """PPO's surrogate with DAPO's two clipping ranges (Yu et al., 2025), and GRPO's KL penalty.
 
-    Inputs: `advantages`; `reference_logprobs` if `kl_coef` is set; and `start_logprobs`, from the start of
-    the step, unless the weights have not changed since.
+    Inputs: `advantages`; `sampled_logprobs`; `reference_logprobs` if `kl_coef` is set; and `start_logprobs`,
+    from the start of the step, unless the weights have not changed since. The sum named `tokens` is what the
+    loss is divided by.
     """
     logprobs, advantages = scores.logprobs, inputs["advantages"]
-    ratios = _log_ratio(logprobs, inputs.get("start_logprobs", logprobs.detach())).exp()
+    start = inputs.get("start_logprobs", logprobs.detach())
+    weights, live, beyond_limit = correct(config, _log_ratio(start, inputs["sampled_logprobs"]).exp())
+    ratios = _log_ratio(logprobs, start).exp()
     clipped = torch.where(advantages > 0, ratios > 1 + config.clip_high, ratios < 1 - config.clip_low)
     bounded = torch.where(clipped, ratios.detach().clamp(1 - config.clip_low, 1 + config.clip_high), ratios)
-    sums = {"loss": -(bounded * advantages).sum(), "clip_rate": (clipped & (advantages != 0)).sum()}
+    sums = {
+        "loss": -(bounded * advantages * weights).sum(),
+        "tokens": live.sum(),
+        "clip_rate": (clipped & live & (advantages != 0)).sum(),
+        "correction/weight": weights.sum(),
+        "correction/beyond_limit": beyond_limit.sum(),
+    }
     if config.kl_coef:
         log_ratios = _log_ratio(inputs["reference_logprobs"], logprobs)
-        sums["kl"] = (log_ratios.expm1() - log_ratios).sum()
+        sums["kl"] = ((log_ratios.expm1() - log_ratios) * live).sum()
         sums["loss"] = sums["loss"] + config.kl_coef * sums["kl"]
     return sums
 
