@@ -28,6 +28,12 @@ def choose_device(config: ModelConfig) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def make_current(device: torch.device) -> None:
+    """Each thread has its own current GPU, on which kernels are launched."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if config.precision == "auto":
         return torch.bfloat16 if has_bf16(device.type) else torch.float32

@@ -1,12 +1,14 @@
 from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from milepost.config import DataConfig
 from milepost.data import Dataset
 from milepost.errors import InputError
-from milepost.sessions import decode_reply, encode_prompts
+from milepost.models import Pretrained
+from milepost.sessions import encode_prompts
 from milepost.trace import Example
 from tests.support.models import BOS, byte_tokenizer
 
@@ -61,4 +63,7 @@ def test_a_prompt_that_cannot_be_rendered_is_named(template, complaint):
 
 def test_a_reply_keeps_its_special_tokens_and_spacing_and_drops_unknown_ids():
     tokenizer = byte_tokenizer()
-    assert decode_reply(tokenizer, [*tokenizer.encode("a , b ."), 270]) == "<s>a , b ."
+    assert (
+        Pretrained.decode(SimpleNamespace(tokenizer=tokenizer), [*tokenizer.encode("a , b ."), 270])
+        == "<s>a , b ."
+    )

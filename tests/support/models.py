@@ -1,7 +1,6 @@
 """Small random models as Hugging Face folders, and our parts built on them."""
 
 import asyncio
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from milepost.engines import Request, Sampling
 from milepost.engines.native import NativeEngine
 from milepost.kernels import Segments, select_kernels
 from milepost.models import Decoder, Pretrained
-from milepost.sessions import decode_reply
 from milepost.trace import Sampled, Span, Trace
 from milepost.trainers import DeviceTrainer
 
@@ -91,7 +89,7 @@ def make_trainer(folder, device=CPU, dtype=torch.float32, **settings):
 
 def make_engine(model, **settings):
     config = RolloutConfig(**{"max_running_requests": 32} | settings)
-    return NativeEngine(model.copy(), config, partial(decode_reply, byte_tokenizer()))
+    return NativeEngine(model.copy(), config, byte_tokenizer().decode)
 
 
 def random_tokens(rng, count, vocab=VOCAB):

@@ -1,3 +1,8 @@
+import asyncio
+import zlib
+from pathlib import Path
+
+
 def letters(episode):
     return sum("a" <= character <= "z" for character in episode.text) / 8
 
@@ -18,3 +23,32 @@ def fails_on_odd_samples(episode):
 
 def equals_label(episode):
     return episode.text == episode.label
+
+
+def constant(episode):
+    return 0.5
+
+
+def flat_on_odd_prompts(episode):
+    return 0.5 if int(episode.example.id) % 2 else varied(episode)
+
+
+def varied(episode):
+    return zlib.crc32(episode.text.encode()) / 2**32
+
+
+async def slow_on_odd_prompts(episode):
+    await asyncio.sleep(0.5 if int(episode.example.id) % 2 else 0.05)
+    return varied(episode)
+
+
+async def as_the_prompt_says(episode):
+    """A prompt `wait for step N of PATH` is scored once that run has got there. `fail` is never scored."""
+    match episode.messages[0]["content"].split():
+        case ["fail"]:
+            raise RuntimeError("the judge is away")
+        case ["wait", "for", "step", step, "of", run]:
+            metrics = Path(run, "metrics.jsonl")
+            while not metrics.exists() or metrics.read_text().count("\n") < int(step):
+                await asyncio.sleep(0.02)
+    return letters(episode)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,6 +18,14 @@ from pydantic import (
 
 MAX_KEPT_TOKENS = 1024
 """Top-p and top-k keep at most this many ids per token, because the trace stores them all."""
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6
+"""Far beyond these, scaled logits overflow or vanish in fp32."""
+
+
+def _check_temperature(temperature: float) -> float:
+    if temperature and not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
+        raise ValueError(f"must be 0 for greedy, or from {_MIN_TEMPERATURE:g} to {_MAX_TEMPERATURE:g}")
+    return temperature
 
 
 def _check_name(name: object) -> object:
@@ -35,6 +44,7 @@ Converted = Strict(False)
 Name = Annotated[str, BeforeValidator(_check_name)]
 Location = Annotated[Path, Converted, BeforeValidator(_check_name), PlainSerializer(str)]
 Gpus = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Converted]
+Temperature = Annotated[float, AfterValidator(_check_temperature)]
 DecayRate = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -107,7 +117,7 @@ class RolloutConfig(Section):
     """The longest reply."""
     max_context_tokens: int | None = Field(default=None, ge=2)
     """The longest prompt plus reply. The model's own limit unless given."""
-    temperature: float = 1.0
+    temperature: Temperature = 1.0
     """Divides the logits, in the engine and the trainer alike."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Draw from the likeliest tokens that together reach this probability."""
@@ -221,7 +231,7 @@ class TrainConfig(Section):
 
 class WeightsConfig(Section):
     transport: Literal["auto", "shared-memory", "cuda-ipc", "disk"] = "auto"
-    """How weights reach engine processes. `auto` takes the fastest that the machine allows."""
+    """How weights reach engine processes. Naming one gives even a single engine a process of its own."""
 
 
 class CheckpointConfig(Section):
@@ -240,7 +250,7 @@ class EvalConfig(Section):
     """On the rollout engines, on engines of its own, or by your `function` or `command`."""
     samples_per_prompt: int = Field(default=1, ge=1)
     """Replies to each prompt, and the largest k of pass@k."""
-    temperature: float = Field(default=0.0, ge=0)
+    temperature: Temperature = 0.0
     """0 takes the likeliest token."""
     pass_reward: float = 1.0
     """The least reward that counts as a pass."""

@@ -42,12 +42,14 @@ class EngineLost(Exception):
     """The engine died, hung or failed. The request is not at fault, and may go to another."""
 
 
-class Engine(Protocol):
+class Generator(Protocol):
     async def generate(self, request: Request) -> Completion:
         """Concurrent calls are batched. Cancelling one aborts its request."""
 
     async def abort(self, request_id: str) -> None:
         """Ends a request, if it is still going, with the tokens that it has."""
 
+
+class Engine(Generator, Protocol):
     async def update_weights(self, version: int, weights: NamedWeights) -> None:
         """Every token drawn after this returns is drawn by the new weights."""

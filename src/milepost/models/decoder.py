@@ -1,6 +1,6 @@
 """The one decoder that both samples and trains."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -88,6 +88,11 @@ class Decoder(nn.Module):
 
 
 def copy_weights(weights: NamedWeights, targets: Mapping[str, Tensor]) -> None:
+    for weight, target in pair_weights(weights, targets):
+        target.copy_(weight)
+
+
+def pair_weights(weights: NamedWeights, targets: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Raises ValueError unless the stream holds every target's weight once, and nothing else."""
     missing = dict(targets)
     for name, weight in weights:
@@ -96,7 +101,7 @@ def copy_weights(weights: NamedWeights, targets: Mapping[str, Tensor]) -> None:
             raise ValueError(f"the weight {name} is unknown or repeated")
         if target.shape != weight.shape:
             raise ValueError(f"the weight {name} is {list(weight.shape)}, not {list(target.shape)}")
-        target.copy_(weight)
+        yield weight, target
     if missing:
         raise ValueError(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
 

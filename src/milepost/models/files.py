@@ -41,7 +41,7 @@ class ModelFiles:
         return content
 
     def refusal(self, reason: str) -> InputError:
-        return InputError(f"model.path: cannot train {self.name}: {reason.strip().rstrip('.')}.")
+        return InputError(f"model.path: cannot use {self.name}: {reason.strip().rstrip('.')}.")
 
     def _require(self, file: str) -> Path:
         if path := self._find(file):

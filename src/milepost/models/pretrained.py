@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
+from milepost.errors import InputError
 from milepost.models.architecture import FAMILIES, read_architecture
 from milepost.models.decoder import Decoder, NamedWeights
 from milepost.models.files import CONFIG, ModelFiles
@@ -54,6 +55,21 @@ class Pretrained:
         # The end tokens are all that is taken from the checkpoint's generation settings.
         ends = (self._generation.get("eos_token_id"), config.eos_token_id, self.tokenizer.eos_token_id)
         self.stop_tokens = frozenset(token for end in ends for token in _as_list(end))
+
+    def context_limit(self, wanted_tokens: int | None) -> int:
+        limit = self.architecture.context_tokens
+        if (wanted_tokens or 0) > limit:
+            raise InputError(
+                f"rollout.max_context_tokens is {wanted_tokens}. Lower it to the model's {limit}."
+            )
+        return wanted_tokens or limit
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text as it was drawn. An id of the padded head, which the tokenizer lacks, adds none."""
+        text: str = self.tokenizer.decode(
+            tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+        return text
 
     def load_into(self, model: Decoder) -> None:
         try:

@@ -1,5 +1,5 @@
 """The border between text and token ids."""
 
-from milepost.sessions.prompts import Prompt, decode_reply, encode_prompts
+from milepost.sessions.prompts import Prompt, encode_prompts
 
-__all__ = ["Prompt", "decode_reply", "encode_prompts"]
+__all__ = ["Prompt", "encode_prompts"]

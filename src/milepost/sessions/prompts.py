@@ -57,12 +57,6 @@ def encode_prompts(
     return prompts, skipped
 
 
-def decode_reply(tokenizer: Any, tokens: list[int]) -> str:
-    """The text as it was drawn. An id of the model's padded head, which the tokenizer lacks, adds none."""
-    text: str = tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    return text
-
-
 def _render(example: Example, tokenizer: Any, config: DataConfig) -> str:
     text: str = tokenizer.apply_chat_template(
         example.messages,

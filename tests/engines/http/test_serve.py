@@ -75,7 +75,7 @@ def test_a_bad_flag_is_named_in_one_line(refusal, flag, value):
 
 
 def test_a_busy_port_is_found_before_the_model_is_opened(refusal, tmp_path):
-    assert "cannot serve" in refusal(model=tmp_path)
+    assert "cannot use" in refusal(model=tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in refusal("--port", taken.getsockname()[1], model=tmp_path)
 

@@ -25,7 +25,7 @@ def serve_from_flags(
         show(description if given_token else f"Token: {token}\n{description}")
 
     def in_flags(message: str) -> str:
-        message = message.replace("model.path: cannot train", "cannot serve").replace("model.path", "MODEL")
+        message = message.replace("model.path: ", "").replace("model.path", "MODEL")
         setting = rf"\b(?:model|rollout)\.({'|'.join([*model, *rollout])})\b"
         return re.sub(setting, lambda match: f"--{match[1].replace('_', '-')}", message)
 

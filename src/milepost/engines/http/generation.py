@@ -88,8 +88,8 @@ class Generation:
         """The text without what stopped it, and the finish reason."""
         sampling = self.request.sampling
         if finish == "stop" and tokens[-1] in sampling.stop_tokens:
-            return self.model.decode(tokens[:-1]), {"type": "stop", "matched": tokens[-1]}
-        text = self.model.decode(tokens)
+            return self.model.pretrained.decode(tokens[:-1]), {"type": "stop", "matched": tokens[-1]}
+        text = self.model.pretrained.decode(tokens)
         if finish == "stop":
             matches = [(text.index(string), string) for string in sampling.stop_strings if string in text]
             # The engine decodes only a reply's tail, which can read differently from the whole.

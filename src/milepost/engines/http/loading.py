@@ -23,7 +23,8 @@ class ServedModel:
         device = hardware.choose_device(model)
         dtype = hardware.choose_dtype(model, device)
         self.pretrained = Pretrained(model.path)
-        self.architecture = _with_context(self.pretrained.architecture, rollout.max_context_tokens)
+        context = self.pretrained.context_limit(rollout.max_context_tokens)
+        self.architecture = dataclasses.replace(self.pretrained.architecture, context_tokens=context)
         self.max_running_requests = rollout.max_running_requests
         cache_tokens = _plan_cache(self.architecture, dtype, device, rollout)
         kernels = select_kernels(device, exact=model.exact_logprobs)
@@ -31,7 +32,7 @@ class ServedModel:
             self.decoder = Decoder(self.architecture, kernels, dtype, device)
             self.pretrained.load_into(self.decoder)
             config = rollout.model_copy(update={"kv_cache_tokens": cache_tokens})
-            self.engine = NativeEngine(self.decoder, config, self.decode)
+            self.engine = NativeEngine(self.decoder, config, self.pretrained.decode)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 "The GPU ran out of memory as the engine started. "
@@ -41,21 +42,6 @@ class ServedModel:
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = self.pretrained.tokenizer.encode(text, verbose=False)
         return tokens
-
-    def decode(self, tokens: list[int]) -> str:
-        """The text as it was drawn, special tokens included."""
-        text: str = self.pretrained.tokenizer.decode(
-            tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
-        return text
-
-
-def _with_context(shape: Architecture, tokens: int | None) -> Architecture:
-    if (tokens or 0) > shape.context_tokens:
-        raise InputError(
-            f"rollout.max_context_tokens is {tokens}. Lower it to the model's {shape.context_tokens}."
-        )
-    return dataclasses.replace(shape, context_tokens=tokens or shape.context_tokens)
 
 
 def _plan_cache(shape: Architecture, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> int:

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from milepost.engines.http.loading import ServedModel
 from milepost.errors import InputError
+from milepost.hardware import make_current
 from milepost.models import Decoder, Pretrained
+from milepost.models.decoder import pair_weights
 from milepost.weights import Parcel, Receiver, TransportError
 
 _MAX_VERSION = 2**31 - 1
@@ -32,7 +34,7 @@ class Updater:
         self._receiver = Receiver()
         self._turn = asyncio.Lock()
         # One thread, so that a read whose caller has left is over before the next one begins.
-        self._reader = ThreadPoolExecutor(1, initializer=_use_device, initargs=(model.decoder.device,))
+        self._reader = ThreadPoolExecutor(1, initializer=make_current, initargs=(model.decoder.device,))
 
     async def from_parcel(self, parcel: Parcel) -> float:
         return await self._update(parcel.version, partial(self._receiver.receive, parcel))
@@ -67,19 +69,9 @@ class Updater:
         return list(staged.named_weights().items())
 
 
-def _use_device(device: torch.device) -> None:
-    """A new thread starts on the first GPU, which may be another process's."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-
-
 def _check_fit(weights: Weights, model: Decoder) -> None:
     """The engine would find a misfit only halfway through, and then stop sampling."""
-    missing = model.named_weights()
-    for name, weight in weights:
-        if (target := missing.pop(name, None)) is None:
-            raise UpdateRefused(f"the weight {name} is unknown or repeated")
-        if weight.shape != target.shape:
-            raise UpdateRefused(f"the weight {name} is {list(weight.shape)}, not {list(target.shape)}")
-    if missing:
-        raise UpdateRefused(f"{len(missing)} weights are missing, such as {next(iter(missing))}")
+    try:
+        list(pair_weights(weights, model.named_weights()))
+    except ValueError as error:
+        raise UpdateRefused(str(error)) from error

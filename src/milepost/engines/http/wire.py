@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from milepost.config import MAX_KEPT_TOKENS
+from milepost.config.sections import Temperature
 
 TOKEN_VARIABLE = "MILEPOST_TOKEN"
 _INT32_MAX = 2**31 - 1
-_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6
-"""Further out, scaled logits may stop being finite, which faults the engine for every request."""
 
 Natural = Annotated[int, Field(ge=0, le=_INT32_MAX)]
 TokenIds = Annotated[list[Natural], Field(fail_fast=True)]
@@ -41,7 +40,7 @@ class CustomParams(Body):
 
 class SamplingParams(Body):
     max_new_tokens: int = Field(default=128, ge=1, le=_INT32_MAX)
-    temperature: float = 1.0
+    temperature: Temperature = 1.0
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = -1
     stop: Annotated[list[StopString], Field(max_length=256)] | None = None
@@ -59,13 +58,6 @@ class SamplingParams(Body):
     @classmethod
     def _one_string_is_a_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("temperature")
-    @classmethod
-    def _temperature_is_safe(cls, temperature: float) -> float:
-        if temperature and not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
-            raise ValueError(f"must be 0 for greedy, or from {_MIN_TEMPERATURE:g} to {_MAX_TEMPERATURE:g}")
-        return temperature
 
     @field_validator("top_k")
     @classmethod

@@ -1,0 +1,111 @@
+"""Engines behind one face. A request that an engine drops or cuts off is carried on."""
+
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Self
+
+from milepost.engines.continuation import joined, nothing_yet, rest_of
+from milepost.engines.protocol import Completion, Engine, EngineLost, Generator, Request
+from milepost.engines.router import Demand, Placement, Room, Router
+from milepost.errors import RunError
+from milepost.models import NamedWeights
+
+_MAX_SETBACKS = 5
+"""A request that has met this many failures is more likely their cause than their victim."""
+
+
+class Fleet(ABC):
+    """An `Engine`, inside its `async with` block. A subclass says where the engines live."""
+
+    def __init__(self, engines: int) -> None:
+        self.router = Router(engines)
+        self.pause_s = 0.0
+        """The longest that an engine stood still for the latest update."""
+        self.restarts = 0
+        self._engines: dict[int, Generator] = {}
+        self._wanted: set[str] = set()
+
+    @abstractmethod
+    async def __aenter__(self) -> Self: ...
+
+    @abstractmethod
+    async def __aexit__(self, *exception: object) -> None: ...
+
+    @abstractmethod
+    async def update_weights(self, version: int, weights: NamedWeights) -> None: ...
+
+    @abstractmethod
+    def _lose(self, engine: int, error: EngineLost) -> None:
+        """Must close the engine's lane, or raise."""
+
+    async def generate(self, request: Request, placement: Placement | None = None) -> Completion:
+        """With a placement, the caller holds one of its sessions. Only `abort` yields a fragment."""
+        self._wanted.add(request.id)
+        try:
+            return await (self._complete(request, placement) if placement else self._complete_alone(request))
+        finally:
+            self._wanted.discard(request.id)
+
+    async def abort(self, request_id: str) -> None:
+        self._wanted.discard(request_id)
+        for engine in list(self._engines.values()):
+            with suppress(EngineLost):
+                await engine.abort(request_id)
+
+    async def _complete_alone(self, request: Request) -> Completion:
+        demand = Demand(1, len(request.prompt), request.sampling.max_new_tokens)
+        await self.router.vacancy(demand)
+        placement = self.router.place(demand)
+        try:
+            async with self.router.session(placement):
+                return await self._complete(request, placement)
+        finally:
+            self.router.release(placement)
+
+    async def _complete(self, request: Request, placement: Placement) -> Completion:
+        reply, setbacks = nothing_yet(request), list[str]()
+        while len(setbacks) < _MAX_SETBACKS:
+            index = await self.router.engine_of(placement)
+            if request.id not in self._wanted:
+                return reply
+            engine = self._engines[index]
+            try:
+                rest = await engine.generate(rest_of(request, reply))
+            except EngineLost as error:
+                setbacks.append(str(error))
+                if self._engines[index] is engine:
+                    self._lose(index, error)
+                continue
+            reply = joined(reply, rest)
+            if reply.finish != "abort" or request.id not in self._wanted:
+                return reply
+            if request.sampling.stop_strings:
+                reply = nothing_yet(request)  # One that spans the cut would go unseen.
+            if not len(rest.tokens) or not len(reply.tokens):
+                setbacks.append("the engine aborted it")
+        raise RunError(f"Request {request.id} failed {_MAX_SETBACKS} times. The first time: {setbacks[0]}")
+
+
+class EmbeddedFleet(Fleet):
+    """One engine in this process, whose failure is the run's."""
+
+    def __init__(self, engine: Engine, capacity: Room) -> None:
+        super().__init__(1)
+        self._engine = self._engines[0] = engine
+        self._capacity = capacity
+
+    async def __aenter__(self) -> Self:
+        self.router.open(0, self._capacity)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.router.close(0)
+
+    async def update_weights(self, version: int, weights: NamedWeights) -> None:
+        began = time.perf_counter()
+        await self._engine.update_weights(version, weights)
+        self.pause_s = time.perf_counter() - began
+
+    def _lose(self, engine: int, error: EngineLost) -> None:
+        raise error

@@ -1,0 +1,44 @@
+"""Waiting on the event loop, such that a failure reaches every waiter."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Changes:
+    """A condition variable for state that only the event loop touches, and so needs no lock."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+        self._failure: BaseException | None = None
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    def fail(self, error: BaseException) -> None:
+        """From now on, `check` and `until` raise the first such error."""
+        self._failure = self._failure or error
+        self.notify()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def until(self, condition: Callable[[], T | None]) -> T:
+        """The condition's first true value. Nothing else runs between that and the caller's next line."""
+        while True:
+            self.check()
+            if value := condition():
+                return value
+            await self._event.wait()
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Returns once they have all cleaned up."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
