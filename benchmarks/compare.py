@@ -14,13 +14,14 @@ from milepost import hardware
 from milepost.config import load_config
 
 WARM_UP_STEPS = 1
+_PEER = "benchmarks.trl_peer"
 
 
 def compare(config, overrides, folder, peer_steps, peer_variants):
     """`peer_variants` maps a name to the further arguments of `benchmarks.trl_peer`."""
     run = folder / "run"
-    took = _run("milepost", "train", config, *overrides, f"run.dir={run}")
-    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    took = run_module("milepost", "train", config, *overrides, f"run.dir={run}")
+    metrics = read_metrics(run)
     gap, tokens = max(m["logprob_gap/max"] for m in metrics), sum(m["logprob_gap/tokens"] for m in metrics)
     if gap != 0.0:
         sys.exit(f"logprob_gap/max is {gap}, so this timing is not of the exact path")
@@ -31,8 +32,8 @@ def compare(config, overrides, folder, peer_steps, peer_variants):
     lines = [_describe("Milepost", steps, took), f"  {parts}; logprob_gap/max {gap} over {tokens} tokens"]
 
     for name, arguments in peer_variants.items() if peer_steps else ():
-        took = _run(
-            "benchmarks.trl_peer",
+        took = run_module(
+            _PEER,
             run / "config.toml",
             folder / "peer.json",
             f"--steps={peer_steps}",
@@ -41,19 +42,27 @@ def compare(config, overrides, folder, peer_steps, peer_variants):
         peer = json.loads((folder / "peer.json").read_text())
         lines += [_describe(name, peer, took), f"  Milepost is {_steady(peer) / _steady(steps):.2f}x as fast"]
 
+    print("", describe_machine(run, peers=["trl"]), *lines, sep="\n")
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def describe_machine(run, peers=()):
     model = load_config(run / "config.toml").model
     device = hardware.choose_device(model)
-    packages = ("milepost", "torch", "transformers", "trl", *["triton"] * (device.type == "cuda"))
-    print(
-        "\n" + hardware.describe(device, hardware.choose_dtype(model, device)),
-        f"({torch.backends.cpu.get_cpu_capability()})",
+    packages = ("milepost", "torch", "transformers", *peers, *["triton"] * (device.type == "cuda"))
+    return (
+        f"{hardware.describe(device, hardware.choose_dtype(model, device))} "
+        f"({torch.backends.cpu.get_cpu_capability()})\n"
+        + ", ".join(f"{package} {version(package)}" for package in packages)
     )
-    print(", ".join(f"{package} {version(package)}" for package in packages), *lines, sep="\n")
 
 
-def _run(module, *arguments):
+def run_module(module, *arguments):
     # Without this, TRL runs out of memory on an 80 GB GPU. Milepost runs with the default allocator.
-    allocator = {} if module == "milepost" else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    allocator = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if module == _PEER else {}
     began = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", module, *map(str, arguments)], check=True, env=os.environ | allocator

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.compare import compare
-from benchmarks.workloads import SMOLLM2, save_random_qwen3, write_random_prompts
+from benchmarks.workloads import SMOLLM2, write_step_workload
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tokenizer", default=SMOLLM2, help="a hub name or folder")
@@ -14,8 +14,6 @@ arguments = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)
-    tokenizer = save_random_qwen3(folder / "model", arguments.tokenizer)
-    write_random_prompts(folder / "prompts.jsonl", tokenizer, count=512, tokens=512)
-    overrides = [f"model.path={folder / 'model'}", f"data.path={folder / 'prompts.jsonl'}"]
+    overrides = write_step_workload(folder, arguments.tokenizer, prompts=512)
     peers = {"TRL": ["--sequences-per-microbatch=16"]}
     compare(Path(__file__).with_suffix(".toml"), overrides, folder, arguments.peer_steps, peers)

@@ -46,5 +46,12 @@ def write_random_prompts(path, tokenizer, count, tokens):
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
+def write_step_workload(folder, tokenizer_name, prompts):
+    """Returns the overrides that name its model and data."""
+    tokenizer = save_random_qwen3(folder / "model", tokenizer_name)
+    write_random_prompts(folder / "prompts.jsonl", tokenizer, prompts, tokens=512)
+    return [f"model.path={folder / 'model'}", f"data.path={folder / 'prompts.jsonl'}"]
+
+
 def random_reward(episode):
     return zlib.crc32(episode.text.encode()) / 2**32
