@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from milepost.errors import InputError, RunError
-from milepost.trace import Episode
+from milepost.schedule.buffer import Buffer
+from milepost.trace import Episode, Group
 
 if TYPE_CHECKING:
     from milepost.config import Config
 
-__all__ = ["Episode", "InputError", "RunError", "train"]
+__all__ = ["Buffer", "Episode", "Group", "InputError", "RunError", "train"]
 
 
 def train(

@@ -27,6 +27,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Settings over the file's, such as train.lr=1e-5."),
+]
+
 
 def main() -> None:
     app(prog_name="milepost")
@@ -48,18 +54,43 @@ def _options(
 
 
 @app.command()
-def train(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="KEY=VALUE", help="Settings over the file's, such as train.lr=1e-5."),
-    ] = None,
-) -> None:
-    """Train a model as a config file describes."""
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a model as a config file describes. The same command again resumes."""
     with _reporting_failures():
         # Before `milepost.train` is looked up, which imports PyTorch.
         settings = load_config(config, overrides or ())
         milepost.train(settings)
+
+
+@app.command("eval")
+def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Measure a config's model on its held-out sets, one JSON line each."""
+    with _reporting_failures():
+        settings = load_config(config, overrides or ())
+
+        from milepost.assembly import evaluate_model
+        from milepost.evaluation import Skipped, describe_result
+
+        results = evaluate_model(settings)
+        for result in results:
+            print_text(describe_result(result), sys.stderr)
+        _write_until_closed(json_line(result.row()) for result in results)
+        if skipped := [result.name for result in results if isinstance(result, Skipped)]:
+            raise RunError(f"Not measured: {', '.join(skipped)}.")
+
+
+@app.command()
+def export(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the model.")],
+    step: Annotated[int | None, typer.Option(metavar="N", help="The newest unless given.")] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face model folder."""
+    with _reporting_failures():
+        from milepost.checkpoints import export_run
+
+        step = export_run(run_dir, out, step, warn=lambda text: print_text(f"warning: {text}", sys.stderr))
+        print_text(f"The model of step {step} is in {out}", sys.stdout)
 
 
 @app.command()

@@ -1,15 +1,15 @@
 """The GSM8K recipe on a GPU, with random weights of Qwen3-0.6B's shape."""
 
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import milepost
 from benchmarks.workloads import SMOLLM2, save_random_qwen3
+from milepost.schedule.lengths import ReplyLengths
 from milepost.trace import Span, Trace
 from tests.support.models import (
     load_reference,
@@ -36,7 +36,9 @@ def model(tmp_path_factory):
     return folder, tokenizer
 
 
-def test_five_million_tokens_are_bit_equal(model, tmp_path):
+def test_five_million_tokens_are_bit_equal(model, tmp_path, monkeypatch):
+    # With nothing reserved, the cache runs out, and preempted requests are among those compared.
+    monkeypatch.setattr(ReplyLengths, "reservation", lambda _: 0)
     data = public_file("rl/gsm8k_train_2000.jsonl")
     overrides = [
         f"run.dir={tmp_path / 'run'}",
@@ -50,9 +52,7 @@ def test_five_million_tokens_are_bit_equal(model, tmp_path):
         f"rollout.stop_tokens={list(range(0, 150_000, 200))}",  # Mixed lengths, about 200 on average.
         "rollout.kv_cache_tokens=90000",
     ]
-    recipe = REPOSITORY / "examples/gsm8k.toml"
-    subprocess.run([sys.executable, "-m", "milepost", "train", recipe, *overrides], check=True)
-    run = Finished(tmp_path / "run")
+    run = Finished(milepost.train(REPOSITORY / "examples/gsm8k.toml", overrides))
     totals = {name: sum(run.column(name)) for name in ("logprob_gap/tokens", "cache/preemptions")}
     print(totals, run.metrics[-1])
 

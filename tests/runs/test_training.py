@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import milepost
-from milepost import assembly, hardware
+from milepost import hardware
+from milepost.assembly import fleets, training
 from milepost.models import Pretrained, decoder
 from milepost.observe import RunFolder
 from milepost.schedule import learner
@@ -25,35 +26,7 @@ from tests.support.models import (
     relative_error,
     save_model,
 )
-from tests.support.runs import REWARDS, Finished, command, write_lines
-
-
-@pytest.fixture(scope="module")
-def train(tiny, tmp_path_factory):
-    def train(*overrides, prompts=("one", "two words", "three more words", "4")):
-        folder = tmp_path_factory.mktemp("run")
-        config = {
-            "run": {"dir": folder / "run", "steps": 2},
-            "model": {"path": str(tiny), "device": "cpu", "precision": "fp32"},
-            "data": {
-                "path": write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
-            },
-            "task": {"reward": f"{REWARDS}:letters", "reward_workers": 1},
-            "rollout": {"prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 8},
-            "train": {"lr": 1e-2, "warmup_steps": 0},
-        }
-        return Finished(milepost.train(config, overrides))
-
-    return train
-
-
-@pytest.fixture(scope="module")
-def plain(train):
-    return train()
-
-
-def same_weights(one, other):
-    return all(torch.equal(weight, other.weights()[name]) for name, weight in one.weights().items())
+from tests.support.runs import REWARDS, Finished, command, same_weights, write_lines
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -186,8 +159,8 @@ def test_the_gap_is_measured_and_a_broken_promise_is_reported(train, monkeypatch
         model.norm.data *= 1 + 1e-5
         return engine(model, *rest)
 
-    engine = assembly.NativeEngine
-    monkeypatch.setattr(assembly, "NativeEngine", nudged_engine)
+    engine = fleets.NativeEngine
+    monkeypatch.setattr(fleets, "NativeEngine", nudged_engine)
     first, second = train().column("logprob_gap/max")
     assert second == 0.0 < first < 1e-3
     assert capsys.readouterr().err.count("log-probabilities differ") == 1
@@ -337,8 +310,8 @@ print(json.dumps(results))
 
 
 def test_plain_transformers_loads_the_trained_model(train, tmp_path, monkeypatch):
-    trainers, load = [], assembly._load_trainer
-    monkeypatch.setattr(assembly, "_load_trainer", lambda *a: trainers.append(load(*a)) or trainers[-1])
+    trainers, load = [], training.DeviceTrainer
+    monkeypatch.setattr(training, "DeviceTrainer", lambda *a: trainers.append(load(*a)) or trainers[-1])
     sources = [
         save_model(tmp_path / str(tied), "llama", tie_word_embeddings=tied, eos_token_id=[EOS, 106])
         for tied in (True, False)
@@ -385,7 +358,7 @@ def test_bad_input_is_refused_before_weights_load_or_anything_is_written(
     train, monkeypatch, setting, complaint
 ):
     monkeypatch.delattr(Pretrained, "load_into")
-    monkeypatch.delattr(RunFolder, "start")
+    monkeypatch.delattr(RunFolder, "claim")
     with pytest.raises(milepost.InputError, match=complaint):
         train(setting)
 
@@ -393,7 +366,7 @@ def test_bad_input_is_refused_before_weights_load_or_anything_is_written(
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_load(train, tiny, monkeypatch):
     needed = 20 * load_reference(tiny).num_parameters()
     monkeypatch.setattr(hardware, "free_bytes", lambda device: 1.01 * needed)
-    train("model.precision=bf16")
+    train("model.precision=bf16", "rollout.kv_cache_tokens=64")
     monkeypatch.delattr(Pretrained, "load_into")
     with pytest.raises(milepost.InputError, match="GiB for its weights and optimizer"):
         train("model.precision=bf16", "algorithm.kl_coef=0.1")

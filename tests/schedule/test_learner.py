@@ -1,11 +1,14 @@
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from milepost.config import AlgorithmConfig
-from milepost.observe.metrics import step_metrics
-from milepost.schedule import Learner, learner
+from milepost.observe.metrics import step_metrics, step_warnings
+from milepost.schedule import learner
+from milepost.schedule.learner import Learner
+from milepost.schedule.ledger import Batch
 from milepost.trace import Episode, Example, Group, Score, Span, Trace, Usage
 from tests.support.models import make_trainer, sampled_span
 
@@ -24,9 +27,14 @@ def group(*replies):
     return Group(str(next(NAMES)), tuple(episodes))
 
 
-def learn(tiny, groups, **settings):
-    lesson = Learner(make_trainer(tiny, **settings), AlgorithmConfig(scale_advantages=False), 1).learn(groups)
-    return lesson, step_metrics(0, groups, lesson)
+def measure(version, groups, lesson):
+    return step_metrics(version, Batch(groups, 0, 0, Counter(), []), lesson)
+
+
+def learn(tiny, groups, correction="truncate", **settings):
+    config = AlgorithmConfig(scale_advantages=False, correction=correction)
+    lesson = Learner(make_trainer(tiny, **settings), config, 1).learn(groups)
+    return lesson, measure(0, groups, lesson)
 
 
 def use_loss(monkeypatch, per_token):
@@ -71,7 +79,20 @@ def test_the_gap_leaves_out_tokens_that_saw_older_weights_and_the_drift_keeps_th
     for episode, logprobs in zip(groups[0].episodes, trained, strict=True):
         ((_, sampled),) = episode.trace.sampled_spans()
         sampled.logprobs[:], sampled.context_versions[:] = logprobs - [3, 0, 0], [4, 5, 5]
-    metrics = step_metrics(5, groups, lesson)
+    metrics = measure(5, groups, lesson)
     assert (metrics["logprob_gap/max"], metrics["logprob_gap/tokens"]) == (0.0, 4)
     assert metrics["logprob_drift/mean"] == pytest.approx(1.0)
-    assert step_metrics(6, groups, lesson)["logprob_gap/max"] is None
+    assert measure(6, groups, lesson)["logprob_gap/max"] is None
+
+
+def test_tokens_that_the_correction_masks_leave_the_denominator(tiny):
+    groups = [group((1.0, [2]), (0.0, [6]))]
+    lesson, nothing = learn(tiny, groups, correction="mask")  # Each was recorded as certain, and is not.
+    assert (nothing["loss"], nothing["grad_norm"], nothing["train/loss_tokens"]) == (0.0, 0.0, 0)
+    assert len(list(step_warnings(groups, lesson, nothing, exact=False))) == 1
+
+    ((_, sampled),) = groups[0].episodes[0].trace.sampled_spans()
+    sampled.logprobs[:] = lesson.shares[0].backward.scores.logprobs[:2].numpy()
+    _, metrics = learn(tiny, groups, correction="mask")
+    assert (metrics["loss"], metrics["train/loss_tokens"], metrics["reply/tokens"]) == (-0.5, 2, 8)
+    assert metrics["correction/beyond_limit"] == 6 / 8

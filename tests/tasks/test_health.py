@@ -1,8 +1,7 @@
 import pytest
 
-from milepost.config.sections import TaskConfig
 from milepost.errors import RunError
-from milepost.tasks import RewardPool
+from milepost.tasks import RewardHealth
 from milepost.trace import Score
 
 ZERO, DECLINED, FAILED = Score(0.0), Score(None), Score(None, failure="KeyError: 'answer'")
@@ -10,12 +9,13 @@ ZERO, DECLINED, FAILED = Score(0.0), Score(None), Score(None, failure="KeyError:
 
 @pytest.fixture
 def check():
-    return RewardPool(TaskConfig(reward="math")).check_rewards_work
+    return RewardHealth(batch_episodes=2).note
 
 
 def test_a_reward_that_always_fails_stops_the_run_at_once(check):
+    check([FAILED])
     with pytest.raises(RunError, match="KeyError: 'answer'"):
-        check([FAILED, FAILED])
+        check([FAILED])
 
 
 def test_a_reward_that_has_worked_stops_the_run_only_at_the_third_failed_batch_in_a_row(check):

@@ -5,25 +5,23 @@ from statistics import fmean, pstdev
 
 import numpy as np
 
-from milepost.schedule import Lesson
+from milepost.schedule.learner import Lesson
+from milepost.schedule.ledger import Batch
 from milepost.trace import Episode, Group
 
 Metrics = dict[str, float | int | None]
 
 
-def step_metrics(version: int, groups: Sequence[Group], lesson: Lesson) -> Metrics:
+def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     """`version` is that of the weights which the trainer held when the step began."""
-    episodes = [episode for group in groups for episode in group.episodes]
+    episodes = [episode for group in batch.groups for episode in group.episodes]
     return {
-        **_rewards(groups, episodes, lesson),
+        **_rewards(batch, episodes),
         **_training(lesson),
         **_exactness(version, lesson),
-        **_rollout(version, episodes),
+        **_schedule(version, batch),
+        **_rollout(episodes),
     }
-
-
-def mean_reward(episodes: Iterable[Episode]) -> float | None:
-    return _mean(episode.score.reward for episode in episodes if episode.score.reward is not None)
 
 
 def step_warnings(groups: Sequence[Group], lesson: Lesson, metrics: Metrics, exact: bool) -> Iterator[str]:
@@ -33,6 +31,8 @@ def step_warnings(groups: Sequence[Group], lesson: Lesson, metrics: Metrics, exa
         yield f"the reward failed on {len(failures)} of {len(scores)} episodes, left unscored. First: {cause}"
     if not lesson.shares:
         yield "no episode was scored, so nothing was trained."
+    elif not metrics["train/loss_tokens"]:
+        yield "the off-policy correction masked every token. Lower schedule.max_staleness or train.lr."
     if metrics["train/skipped_updates"]:
         yield "the gradient was not finite, so its update was skipped."
     if exact and metrics["logprob_gap/max"]:
@@ -42,18 +42,17 @@ def step_warnings(groups: Sequence[Group], lesson: Lesson, metrics: Metrics, exa
         )
 
 
-def _rewards(groups: Sequence[Group], episodes: list[Episode], lesson: Lesson) -> Metrics:
+def _rewards(batch: Batch, episodes: list[Episode]) -> Metrics:
     scores = [episode.score for episode in episodes]
     rewards = [score.reward for score in scores if score.reward is not None]
     names = sorted({name for score in scores for name in score.parts})
     return {
         "reward/mean": _mean(rewards),
+        "reward/mean_unfiltered": _mean(batch.rewards),
         "reward/std": pstdev(rewards) if rewards else None,
         "reward/unscored": len(scores) - len(rewards),
         "reward/failed": sum(score.failure is not None for score in scores),
-        "reward/flat_groups": fmean(
-            not any(lesson.advantages.get(e.id) for e in group.episodes) for group in groups
-        ),
+        "reward/flat_groups": fmean(group.is_flat for group in batch.groups),
         **{f"reward/part/{name}": _mean(s.parts[name] for s in scores if name in s.parts) for name in names},
     }
 
@@ -65,16 +64,19 @@ def _training(lesson: Lesson) -> Metrics:
     )
     tokens = sum(len(backward.scores.logprobs) for backward in backwards)
     names = dict.fromkeys(name for backward in backwards for name in backward.sums)
+    loss_tokens = sum(share.tokens for share in lesson.shares)
+    # What describes the correction counts the tokens that it masked, too.
+    counts = {name: tokens if name.startswith("correction/") else max(loss_tokens, 1) for name in names}
     return {
         "loss": 0.0,
-        **{name: sum(backward.sums[name] for backward in backwards) / tokens for name in names},
+        **{name: sum(backward.sums[name] for backward in backwards) / counts[name] for name in names},
         "entropy": sum(backward.scores.entropies.sum().item() for backward in backwards) / tokens
         if tokens
         else None,
         "grad_norm": _mean(update.grad_norm for update in updates),
         "lr": updates[-1].lr if updates else None,
         "train/skipped_updates": sum(not update.applied for update in updates),
-        "train/loss_tokens": tokens,
+        "train/loss_tokens": loss_tokens,
         "train/computed_tokens": sum(backward.rows for backward in backwards),
     }
 
@@ -97,12 +99,23 @@ def _exactness(version: int, lesson: Lesson) -> Metrics:
     }
 
 
-def _rollout(version: int, episodes: list[Episode]) -> Metrics:
+def _schedule(version: int, batch: Batch) -> Metrics:
+    staleness = [version - group.version for group in batch.groups]
+    return {
+        "staleness/max": max(staleness),
+        "staleness/mean": fmean(staleness),
+        "queue/finished": batch.held,
+        "queue/running": batch.running,
+        "buffer/discarded": batch.verdicts["discard"],
+        "buffer/retried": batch.verdicts["retry"],
+        "buffer/stale": batch.verdicts["stale"],
+    }
+
+
+def _rollout(episodes: list[Episode]) -> Metrics:
     lengths = [episode.trace.sampled_tokens for episode in episodes]
     usages = [episode.usage for episode in episodes]
-    oldest = min(int(sampled.versions.min()) for e in episodes for _, sampled in e.trace.sampled_spans())
     return {
-        "staleness/max": version - oldest,
         "reply/tokens": sum(lengths),
         "reply/tokens_mean": fmean(lengths),
         "reply/truncated": fmean(episode.finish == "length" for episode in episodes),

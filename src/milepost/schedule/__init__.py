@@ -1,6 +1,1 @@
-"""The two halves of a step: rolling out groups, and learning from them."""
-
-from milepost.schedule.learner import Learner, Lesson
-from milepost.schedule.rollout import Rollout
-
-__all__ = ["Learner", "Lesson", "Rollout"]
+"""When prompts are rolled out, which groups make a batch, and learning from it."""

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,8 @@ class Share(NamedTuple):
 
     traces: list[Trace]
     backward: Backward
+    tokens: int
+    """In the loss."""
     update: Update
 
 
@@ -29,6 +32,8 @@ class Lesson(NamedTuple):
     advantages: dict[str, float]
     shares: list[Share]
     """In order. Empty when no episode was scored."""
+    has_learnt: bool
+    """Whether any update so far, in this step or before, has had a gradient."""
 
 
 @dataclass
@@ -36,6 +41,7 @@ class Learner:
     trainer: Trainer
     config: AlgorithmConfig
     updates_per_step: int
+    has_learnt: bool = False
     _skipped_in_a_row: int = 0
 
     def learn(self, groups: Sequence[Group]) -> Lesson:
@@ -54,13 +60,21 @@ class Learner:
             backward = self.trainer.forward_backward(
                 traces, partial(clipped_policy_loss, self.config), batch_inputs
             )
-            shares.append(Share(traces, backward, self.trainer.step(len(backward.scores.logprobs))))
+            tokens = int(backward.sums.pop("tokens", len(backward.scores.logprobs)))
+            shares.append(Share(traces, backward, tokens, self.trainer.step(max(tokens, 1))))
             self._watch(shares[-1].update)
-        return Lesson(advantages, shares)
+        return Lesson(advantages, shares, self.has_learnt)
+
+    def state(self) -> dict[str, Any]:
+        return {"has_learnt": self.has_learnt, "skipped_in_a_row": self._skipped_in_a_row}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.has_learnt, self._skipped_in_a_row = state["has_learnt"], state["skipped_in_a_row"]
 
     def _watch(self, update: Update) -> None:
+        self.has_learnt |= update.applied and update.grad_norm > 0
         self._skipped_in_a_row = 0 if update.applied else self._skipped_in_a_row + 1
-        if self._skipped_in_a_row == _MAX_SKIPPED_UPDATES:
+        if self._skipped_in_a_row >= _MAX_SKIPPED_UPDATES:
             raise RunError(
                 f"The gradient was not finite {_MAX_SKIPPED_UPDATES} times in a row, so training has "
                 "diverged. Lower train.lr."
@@ -71,10 +85,11 @@ class Learner:
     ) -> dict[str, Tensor]:
         traces = [episode.trace for episode in episodes]
         lengths = torch.tensor([trace.sampled_tokens for trace in traces])
+        credit = torch.tensor([advantages[episode.id] for episode in episodes])
+        sampled = [record.logprobs for trace in traces for _, record in trace.sampled_spans()]
         inputs = {
-            "advantages": torch.tensor([advantages[episode.id] for episode in episodes]).repeat_interleave(
-                lengths
-            )
+            "advantages": credit.repeat_interleave(lengths),
+            "sampled_logprobs": torch.from_numpy(np.concatenate(sampled)),
         }
         if not first:
             inputs["start_logprobs"] = self.trainer.forward(traces)

@@ -1,6 +1,6 @@
 """Tells a reward that fails now and then from one that has stopped giving anything to learn from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from milepost.errors import RunError
 from milepost.trace import Score
@@ -10,14 +10,21 @@ _UNSCORED_BATCHES_LIMIT = 10
 
 
 class RewardHealth:
-    def __init__(self) -> None:
+    def __init__(self, batch_episodes: int) -> None:
+        self._batch_episodes = batch_episodes
+        self._scores: list[Score] = []
         self._has_scored = False
         self._failed_batches = 0
         self._unscored_batches = 0
 
-    def check(self, scores: Sequence[Score]) -> None:
-        if not scores:
-            return
+    def note(self, scores: Iterable[Score]) -> None:
+        """Judges each batch's worth. Raises RunError when the reward gives nothing to learn from."""
+        self._scores += scores
+        if len(self._scores) >= self._batch_episodes:
+            batch, self._scores = self._scores, []
+            self._check(batch)
+
+    def _check(self, scores: list[Score]) -> None:
         if any(score.reward is not None for score in scores):
             self._has_scored = True
             self._failed_batches = self._unscored_batches = 0

@@ -6,12 +6,10 @@ import asyncio
 import os
 import pickle
 import threading
-from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import Queue
 from typing import TYPE_CHECKING, Self
 
-from milepost.tasks.health import RewardHealth
 from milepost.tasks.supervisor import Call, Supervisor
 from milepost.trace import Episode, Score
 
@@ -28,7 +26,6 @@ class RewardPool:
         self._queue: Queue[Call] = Queue()
         self._closing = threading.Event()
         self._supervisors: list[Supervisor] = []
-        self._health = RewardHealth()
 
     def __enter__(self) -> Self:
         config = self._config
@@ -58,10 +55,6 @@ class RewardPool:
         score: Future[Score] = Future()
         self._queue.put(Call(pickle.dumps(episode), score))
         return await asyncio.wrap_future(score)
-
-    def check_rewards_work(self, scores: Sequence[Score]) -> None:
-        """Call once per batch. Raises RunError when the reward gives nothing to learn from."""
-        self._health.check(scores)
 
 
 def _default_workers() -> int:

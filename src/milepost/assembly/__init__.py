@@ -1,0 +1,7 @@
+"""Builds a run's parts from its config. Whatever can be refused is refused before any weights load."""
+
+from milepost.assembly.evaluation import evaluate_model
+from milepost.assembly.run import Run
+from milepost.assembly.training import assemble
+
+__all__ = ["Run", "assemble", "evaluate_model"]

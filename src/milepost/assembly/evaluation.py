@@ -1,0 +1,106 @@
+"""Builds evaluation: beside a trainer, or on its own."""
+
+import asyncio
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
+
+from milepost import hardware
+from milepost.assembly.fleets import FleetBuilder
+from milepost.assembly.inputs import Inputs, read_datasets
+from milepost.assembly.placement import plan_layout
+from milepost.config import Config, EvalConfig
+from milepost.engines.fleet import Fleet
+from milepost.errors import InputError
+from milepost.evaluation import Dedicated, External, Measure, Result, Sets, Shared, Snapshots, measure_sets
+from milepost.kernels import select_kernels
+from milepost.models import Decoder
+from milepost.observe import Progress, RunFolder
+from milepost.schedule.rollout import Rollout
+from milepost.tasks import RewardPool
+from milepost.trace import Group
+
+
+def most_episodes(config: EvalConfig, inputs: Inputs) -> int:
+    return config.samples_per_prompt * max((len(inputs.prompts[p]) for p in config.data.values()), default=0)
+
+
+def build_measure(
+    config: EvalConfig,
+    sets: Sets,
+    fleet: Fleet,
+    pause: Callable[[], AbstractContextManager[None]],
+    snapshots: Snapshots,
+    folder: RunFolder,
+) -> Measure:
+    match config.mode:
+        case "shared":
+            return Shared(sets, config, pause)
+        case "dedicated":
+            return Dedicated(sets, config, snapshots, fleet)
+        case "external":
+            return External(config, snapshots, folder.logs)
+
+
+def build_sets(config: EvalConfig, seed: int, inputs: Inputs, fleet: Fleet, rewards: RewardPool) -> Sets:
+    sampling = dataclasses.replace(inputs.sampling, temperature=config.temperature)
+    context = inputs.architecture.context_tokens
+
+    async def roll_out(name: str) -> list[Group]:
+        # A new one each time, so that a point does not depend on those before it.
+        rollout = Rollout(
+            fleet,
+            rewards,
+            inputs.pretrained.decode,
+            sampling,
+            config.samples_per_prompt,
+            context,
+            seed,
+            "eval/",
+        )
+        return await rollout.collect(inputs.prompts[config.data[name]])
+
+    return {name: partial(roll_out, name) for name in config.data}
+
+
+def evaluate_model(config: Config) -> list[Result]:
+    """Measures `model.path` on the held-out sets, or else on the training data."""
+    held_out = config.eval or EvalConfig(data={config.data.path.stem: config.data.path})
+    if held_out.mode == "external":
+        raise InputError(
+            'eval.mode is "external", which needs no engine. Run your evaluator on the model yourself.'
+        )
+    with hardware.explaining_out_of_memory(), ExitStack() as stack:
+        progress = Progress(steps=0)
+        layout = plan_layout(config, has_trainer=False)
+        datasets = read_datasets(config, list(held_out.data.values()))
+        rewards = stack.enter_context(RewardPool(config.task))
+        inputs = Inputs(config, datasets, progress)
+
+        def load_model() -> Decoder:
+            kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
+            model = Decoder(inputs.architecture, kernels, layout.dtype, layout.device)
+            inputs.pretrained.load_into(model)
+            return model
+
+        builder = FleetBuilder(
+            config,
+            inputs,
+            layout.dtype,
+            layout.cache_bytes(inputs.architecture.parameters * layout.dtype.itemsize, trainer_bytes=0),
+            stack.enter_context(layout.sharing_cores()),
+            load_model,
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            progress.warn,
+        )
+
+        async def measure(fleet: Fleet) -> list[Result]:
+            async with fleet:
+                return await measure_sets(
+                    build_sets(held_out, config.run.seed, inputs, fleet, rewards), held_out
+                )
+
+        return asyncio.run(measure(builder.build(layout.rollout, "engine", most_episodes(held_out, inputs))))

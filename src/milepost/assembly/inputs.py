@@ -1,0 +1,105 @@
+"""The data, tokenizer and sampling settings, checked against each other without loading any weights."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from milepost.config import Config, DataConfig, RolloutConfig
+from milepost.data import Dataset, describe_skipped, read_examples
+from milepost.engines import Sampling
+from milepost.errors import InputError
+from milepost.models import NamedWeights, Pretrained
+from milepost.observe import Progress
+from milepost.observe.text import json_line
+from milepost.sessions import Prompt, encode_prompts
+from milepost.tasks import needs_labels
+
+
+class Inputs:
+    def __init__(self, config: Config, datasets: Sequence[Dataset], progress: Progress) -> None:
+        self.pretrained = pretrained = Pretrained(config.model.path)
+        self.sampling, limit = (
+            _sampling(config.rollout, pretrained),
+            pretrained.context_limit(config.rollout.max_context_tokens),
+        )
+        self.prompts = {
+            data.path: _encode(data, pretrained, config.data, limit, progress) for data in datasets
+        }
+        context = _context_needed(config.rollout, list(self.prompts.values()), limit)
+        self.architecture = dataclasses.replace(pretrained.architecture, context_tokens=context)
+
+    def export(self, weights: NamedWeights, folder: Path) -> None:
+        self.pretrained.export(weights, self.sampling.stop_tokens, folder)
+
+
+def read_datasets(config: Config, paths: Sequence[Path]) -> list[Dataset]:
+    keys = config.data
+    datasets = [
+        read_examples(p, prompt_key=keys.prompt_key, label_key=keys.label_key) for p in dict.fromkeys(paths)
+    ]
+    if needs_labels(config.task) or any(dataset.label_key for dataset in datasets):
+        for dataset in datasets:
+            if dataset.label_key is None:
+                raise InputError(
+                    f"{dataset.path}: this run needs labels, and no column here looks like them. "
+                    f"Rename one, or set data.label_key. The columns are: {', '.join(dataset.columns)}."
+                )
+    return datasets
+
+
+def fingerprint(prompts: Sequence[Prompt]) -> str:
+    """Of the examples and not their tokens, because some templates write today's date."""
+    digest = hashlib.blake2b(digest_size=16)
+    for example in (prompt.example for prompt in prompts):
+        content = [example.id, example.messages, example.label, example.tools, example.metadata]
+        digest.update(json_line({"example": content}))
+    return digest.hexdigest()
+
+
+def _sampling(config: RolloutConfig, pretrained: Pretrained) -> Sampling:
+    size = pretrained.architecture.vocab_size
+    if any(token >= size for token in config.stop_tokens):
+        raise InputError(
+            f"rollout.stop_tokens holds {max(config.stop_tokens)}, but the model's last id is {size - 1}."
+        )
+    stop_tokens = pretrained.stop_tokens.union(config.stop_tokens)
+    return Sampling(
+        config.max_new_tokens,
+        config.temperature,
+        config.top_p,
+        config.top_k,
+        stop_tokens,
+        config.stop_strings,
+    )
+
+
+def _encode(
+    dataset: Dataset, pretrained: Pretrained, config: DataConfig, limit: int, progress: Progress
+) -> list[Prompt]:
+    prompts, unfit = encode_prompts(dataset, pretrained.tokenizer, config, limit)
+    if not prompts:
+        skipped = describe_skipped(dataset.path, dataset.skipped + unfit)
+        raise InputError(f"{skipped}\nNo prompt is left. Shorten them, or raise rollout.max_context_tokens.")
+    if dataset.skipped or unfit:
+        progress.warn(describe_skipped(dataset.path, dataset.skipped + unfit))
+    for prompt in prompts:
+        if prompt.tokens.max() >= pretrained.architecture.vocab_size:
+            raise InputError(
+                f"{dataset.path}, {prompt.example.where}: the tokenizer gives id {prompt.tokens.max()}, "
+                "which the model lacks. Use the model's own tokenizer, or resize its embedding."
+            )
+    return prompts
+
+
+def _context_needed(config: RolloutConfig, datasets: list[list[Prompt]], limit: int) -> int:
+    """Memory is planned for the longest sequence that this run can produce, not for the model's limit."""
+    needed = min(
+        limit, max(len(prompt.tokens) for prompts in datasets for prompt in prompts) + config.max_new_tokens
+    )
+    if config.kv_cache_tokens and config.kv_cache_tokens < needed:
+        raise InputError(
+            f"rollout.kv_cache_tokens is {config.kv_cache_tokens}. Raise it to at least {needed}, "
+            "which the longest prompt and its reply may take."
+        )
+    return needed

@@ -1,0 +1,211 @@
+"""From a config, and whatever its run folder already holds, to a run that is ready to start."""
+
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from milepost import hardware
+from milepost.assembly.evaluation import build_measure, build_sets, most_episodes
+from milepost.assembly.fleets import FleetBuilder
+from milepost.assembly.inputs import Inputs, fingerprint, read_datasets
+from milepost.assembly.placement import Layout, plan_layout
+from milepost.assembly.run import Run
+from milepost.checkpoints import Checkpointer, Start, find_start
+from milepost.checkpoints.saver import Saver
+from milepost.config import Config
+from milepost.data import Dataset, example_at
+from milepost.engines.fleet import Fleet
+from milepost.errors import InputError
+from milepost.evaluation import Evaluator, Report, Snapshots, check_external
+from milepost.kernels import select_kernels
+from milepost.models import Decoder
+from milepost.observe import Progress, RunFolder
+from milepost.observe.recorder import Recorder
+from milepost.observe.text import json_line
+from milepost.runtime.tracebacks import user_traceback
+from milepost.runtime.user_code import load_callable
+from milepost.schedule.buffer import Buffer
+from milepost.schedule.learner import Learner
+from milepost.schedule.ledger import Ledger
+from milepost.schedule.refusals import Refusals
+from milepost.schedule.rollout import Rollout
+from milepost.schedule.scheduler import Scheduler
+from milepost.sessions import Prompt
+from milepost.tasks import RewardHealth, RewardPool
+from milepost.trainers import DeviceTrainer
+from milepost.trainers.memory import head_bytes, state_bytes
+from milepost.weights import checksums
+
+
+@contextmanager
+def assemble(config: Config) -> Iterator[Run | None]:
+    """None when the folder already holds the finished run."""
+    with ExitStack() as stack:
+        progress = stack.enter_context(Progress(config.run.steps))
+        progress.phase("checking the run folder")
+        folder = stack.enter_context(RunFolder(config.run))
+        start = find_start(folder, config, progress.warn)
+        if start.finished:
+            progress.note(
+                f"This run has done its {start.step} steps, and its model is in {folder.path / 'final'}\n"
+                "Raise run.steps to train on, or set run.dir to a new folder."
+            )
+            yield None
+        else:
+            yield _build(config, start, folder, progress, stack)
+
+
+def _build(config: Config, start: Start, folder: RunFolder, progress: Progress, stack: ExitStack) -> Run:
+    progress.phase("checking the data, reward and model")
+    layout, buffer = plan_layout(config, has_trainer=True), _load_buffer(config)
+    datasets = read_datasets(config, [config.data.path, *(config.eval.data.values() if config.eval else ())])
+    rewards = stack.enter_context(RewardPool(config.task))
+    if config.eval and config.eval.mode == "external":
+        check_external(config.eval)
+    inputs = Inputs(config, datasets, progress)
+    fingerprints = {"data.path": fingerprint(inputs.prompts[config.data.path])}
+    start.check_input("data.path", fingerprints["data.path"])
+    _check_memory(config, inputs, layout)
+
+    progress.phase("loading the model")
+    folder.claim()
+    threads = stack.enter_context(layout.sharing_cores())
+    trainer, fingerprints["model.path"] = _load_trainer(config, inputs, layout, start)
+    cache_bytes = layout.cache_bytes(_weight_bytes(inputs, layout), head_bytes(trainer.model))
+    fleet, evaluation_fleet = _build_fleets(
+        FleetBuilder(
+            config, inputs, layout.dtype, cache_bytes, threads, trainer.model.copy, folder.path, progress.warn
+        ),
+        layout,
+    )
+    scheduler = _build_scheduler(config, inputs, buffer, fleet, rewards)
+    learner = Learner(trainer, config.algorithm, config.train.updates_per_step)
+
+    folder.begin(config, start.step)
+    evaluator = None
+    if config.eval:
+        engines = evaluation_fleet or fleet
+        sets = build_sets(config.eval, config.run.seed, inputs, engines, rewards)
+        snapshots = Snapshots(folder.snapshots, trainer.weights, inputs.export)
+        measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, folder)
+        report = Report(folder.write_eval, progress, folder.read_evals())
+        evaluator = Evaluator(measure, config.eval, config.run.steps, report)
+    checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn)
+    return Run(
+        first_step=start.step + 1,
+        fleet=fleet,
+        evaluation_fleet=evaluation_fleet,
+        scheduler=scheduler,
+        trainer=trainer,
+        learner=learner,
+        trainer_thread=stack.enter_context(
+            ThreadPoolExecutor(1, "trainer", hardware.make_current, (layout.device,))
+        ),
+        evaluator=evaluator,
+        saver=Saver(checkpointer, {"scheduler": scheduler, "learner": learner}, start, progress),
+        recorder=Recorder(folder, progress, fleet, config.model.exact_logprobs),
+        export=inputs.export,
+        describe=lambda: _describe(config, start, datasets[0], inputs, layout, fleet, trainer),
+    )
+
+
+def _load_buffer(config: Config) -> Buffer:
+    setting = config.schedule.buffer
+    try:
+        kind = load_callable(setting) if setting else Buffer
+        if not (isinstance(kind, type) and issubclass(kind, Buffer)):
+            raise InputError("It must be a subclass of milepost.Buffer.")
+        return kind(config.schedule, config.rollout.prompts_per_step)
+    except Exception as error:
+        reason = error if isinstance(error, InputError) else f"Making one failed:\n{user_traceback(error)}"
+        raise InputError(f'schedule.buffer: "{setting}" cannot be used. {reason}') from None
+
+
+def _weight_bytes(inputs: Inputs, layout: Layout) -> int:
+    return inputs.architecture.parameters * layout.dtype.itemsize
+
+
+def _check_memory(config: Config, inputs: Inputs, layout: Layout) -> None:
+    device, weight_bytes = layout.device, _weight_bytes(inputs, layout)
+    reference_bytes = weight_bytes if config.algorithm.kl_coef else 0
+    needed = state_bytes(inputs.architecture, layout.dtype) + reference_bytes
+    needed += layout.resident_bytes(device, weight_bytes)
+    if needed > (free := hardware.free_bytes(device)):
+        raise InputError(
+            f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and optimizer, "
+            f"engines included, and {device} has {free / 2**30:.1f} GiB free. Free some memory, or choose "
+            "a smaller model or fewer engines."
+        )
+
+
+def _load_trainer(config: Config, inputs: Inputs, layout: Layout, start: Start) -> tuple[DeviceTrainer, str]:
+    """The trainer as it was at `start`, and a fingerprint of the model that the run began with."""
+    kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
+    masters = Decoder(inputs.architecture, kernels, torch.float32, layout.device)
+    inputs.pretrained.load_into(masters)
+    digest = hashlib.blake2b(json_line(checksums(sorted(masters.named_weights().items()))), digest_size=16)
+    start.check_input("model.path", digest.hexdigest())
+    keep_reference = config.algorithm.kl_coef > 0
+    trainer = DeviceTrainer(masters, layout.dtype, config.train, config.run.steps, keep_reference)
+    start.restore(trainer)
+    return trainer, digest.hexdigest()
+
+
+def _build_fleets(builder: FleetBuilder, layout: Layout) -> tuple[Fleet, Fleet | None]:
+    """The one that rolls out, and evaluation's own if it has one."""
+    config = builder.config
+    groups = (config.schedule.max_staleness + 1) * config.rollout.prompts_per_step
+    training = groups * config.rollout.samples_per_prompt
+    held_out = most_episodes(config.eval, builder.inputs) if config.eval else 0
+    if not layout.evaluation:
+        return builder.build(layout.rollout, "engine", max(training, held_out)), None
+    return (
+        builder.build(layout.rollout, "engine", training),
+        builder.build(layout.evaluation, "evaluation engine", held_out),
+    )
+
+
+def _build_scheduler(
+    config: Config, inputs: Inputs, buffer: Buffer, fleet: Fleet, rewards: RewardPool
+) -> Scheduler:
+    prompts, seed = inputs.prompts[config.data.path], config.run.seed
+    groups, samples = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
+
+    def prompt_at(position: int) -> tuple[int, Prompt]:
+        epoch, index = example_at(position, len(prompts), seed)
+        return epoch, prompts[index]
+
+    context = inputs.architecture.context_tokens
+    return Scheduler(
+        Ledger(config.schedule, buffer, groups, config.run.steps),
+        Rollout(fleet, rewards, inputs.pretrained.decode, inputs.sampling, samples, context, seed),
+        prompt_at,
+        Refusals(config.schedule.max_refused_groups),
+        RewardHealth(groups * samples),
+    )
+
+
+def _describe(
+    config: Config,
+    start: Start,
+    data: Dataset,
+    inputs: Inputs,
+    layout: Layout,
+    fleet: Fleet,
+    trainer: DeviceTrainer,
+) -> str:
+    labels = f"labels from {data.label_key!r}" if data.label_key else "no label column"
+    site = layout.rollout
+    places = ", ".join(dict.fromkeys(map(str, site.devices)))
+    lines = [
+        f"Training {config.model.path} on {len(inputs.prompts[data.path])} prompts, with {labels}.",
+        f"{hardware.describe(layout.device, layout.dtype)}, {fleet.router.cache_tokens} tokens of cache, "
+        f"{trainer.budget.tokens} tokens per micro-batch.",
+        site.transport and f"Engine processes: {len(site.devices)} on {places}, updated by {site.transport}.",
+        start.step and f"Resuming after step {start.step}.",
+        f"Results go to {config.run.dir}",
+    ]
+    return "\n".join(line for line in lines if isinstance(line, str))

@@ -1,0 +1,65 @@
+"""Decides when a run is saved: on schedule, and as it ends, provided that its parts agree on the step."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol, Self
+
+from milepost.checkpoints.checkpointer import Checkpointer
+from milepost.checkpoints.start import Start
+from milepost.observe import Progress
+
+
+class Part(Protocol):
+    """What a resume needs beside the trainer. Its state is JSON."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def load_state(self, state: dict[str, Any]) -> None: ...
+
+
+class Saver:
+    def __init__(
+        self, checkpointer: Checkpointer, parts: Mapping[str, Part], start: Start, progress: Progress
+    ) -> None:
+        """Puts the parts back as they were at `start`."""
+        self._checkpointer, self._parts, self._progress = checkpointer, parts, progress
+        self._step: int | None = start.step
+        """None in the middle of a step."""
+        for name, state in start.parts.items():
+            parts[name].load_state(state)
+
+    async def __aenter__(self) -> Self:
+        await self._checkpointer.__aenter__()
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._progress.phase("saving")
+            await self._save()
+        except Exception as error:
+            if not error_type:
+                raise
+            self._progress.warn(
+                f"the last step could not be saved: {error}"
+            )  # The first failure matters more.
+        finally:
+            await self._checkpointer.__aexit__()
+        if error_type and (step := await self._checkpointer.flush()):
+            self._progress.note(f"Step {step} is saved. The same command resumes from there.")
+
+    @contextmanager
+    def taking_step(self, step: int) -> Iterator[None]:
+        """If the block fails, nothing more is saved."""
+        self._step = None
+        yield
+        self._step = step
+
+    async def save_if_due(self) -> None:
+        if self._step and self._checkpointer.is_due(self._step):
+            await self._save()
+
+    async def _save(self) -> None:
+        if self._step:
+            await self._checkpointer.save(
+                self._step, {name: part.state() for name, part in self._parts.items()}
+            )

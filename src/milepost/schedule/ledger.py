@@ -1,0 +1,124 @@
+"""Where every prompt is: owed, running, held or done. A state machine with no clock and no engine."""
+
+import heapq
+from collections import Counter
+from typing import Any, NamedTuple, get_args
+
+from milepost.config import ScheduleConfig
+from milepost.errors import RunError
+from milepost.schedule.buffer import Buffer, Verdict
+from milepost.trace import Group
+
+
+class Ticket(NamedTuple):
+    position: int
+    """In the run's endless order of prompts."""
+    attempt: int = 0
+
+
+class Batch(NamedTuple):
+    groups: list[Group]
+    """In the order of their prompts, so that a synchronous step always sums the same way."""
+    held: int
+    running: int
+    """Groups left finished, and unfinished, as this batch was taken."""
+    verdicts: Counter[Verdict]
+    """Since the batch before."""
+    rewards: list[float]
+    """Of all the groups that finished since the batch before, whatever became of them."""
+
+
+class Ledger:
+    """At most `max_staleness + 1` batches are outstanding, since no more could be trained in time."""
+
+    def __init__(self, config: ScheduleConfig, buffer: Buffer, batch_size: int, steps: int) -> None:
+        self._config, self._buffer, self._batch_size, self._steps = config, buffer, batch_size, steps
+        self._version = 0
+        self._allowance = 0
+        """Groups that may be running or held."""
+        self._position = 0
+        self._owed: list[Ticket] = []
+        """A heap of those to be sampled again. They go before new prompts."""
+        self._running: dict[Ticket, int] = {}
+        """With the version at which each began."""
+        self._held: dict[Ticket, Group] = {}
+        self._verdicts: Counter[Verdict] = Counter()
+        self._rewards: list[float] = []
+
+    def advance(self, version: int) -> list[Ticket]:
+        """Trainer and engines now hold this version. Returns the running groups that it makes too old."""
+        self._version = version
+        self._allowance = min(self._config.max_staleness + 1, self._steps - version) * self._batch_size
+        oldest = version - self._config.max_staleness
+        overdue = [ticket for ticket, began in self._running.items() if began < oldest]
+        for ticket in overdue + [ticket for ticket, group in self._held.items() if group.version < oldest]:
+            self._running.pop(ticket, None)
+            self._held.pop(ticket, None)
+            self._settle(ticket, "stale")
+        return overdue
+
+    def upcoming(self) -> Ticket | None:
+        """What `admit` would start, or None if nothing may."""
+        if len(self._running) + len(self._held) >= self._allowance:
+            return None
+        return self._owed[0] if self._owed else Ticket(self._position)
+
+    def admit(self, ticket: Ticket) -> None:
+        if ticket != self.upcoming():
+            raise ValueError(f"{ticket} is not the one to admit")
+        if self._owed:
+            heapq.heappop(self._owed)
+        else:
+            self._position += 1
+        self._running[ticket] = self._version
+
+    def finish(self, ticket: Ticket, group: Group) -> Verdict:
+        verdict = self._buffer.judge(group, max(0, self._version - group.version))
+        if verdict not in get_args(Verdict):
+            raise self._misuse(f"judge returned {verdict!r}. It must return one of {get_args(Verdict)}")
+        del self._running[ticket]
+        self._rewards += group.rewards
+        if verdict == "keep":
+            self._held[ticket] = group
+        self._settle(ticket, verdict)
+        return verdict
+
+    def take(self) -> Batch | None:
+        """The next batch, if it is ready. Its prompts then count as done."""
+        if len(self._held) < self._batch_size:
+            return None
+        oldest_first = sorted(self._held, key=lambda ticket: (self._held[ticket].version, ticket))
+        held = [self._held[ticket] for ticket in oldest_first]
+        chosen = list(self._buffer.choose(held, list(self._running.values()), self._version) or ())
+        if not chosen:
+            if self._running or self.upcoming():
+                return None
+            raise self._misuse("choose returned no batch, though no further group can arrive")
+        identities = set(map(id, chosen))
+        tickets = sorted(ticket for ticket, group in self._held.items() if id(group) in identities)
+        if not len(tickets) == len(chosen) == self._batch_size:
+            raise self._misuse(f"choose must return {self._batch_size} different held groups, or none")
+
+        groups = [self._held.pop(ticket) for ticket in tickets]
+        self._allowance -= self._batch_size
+        batch = Batch(groups, len(self._held), len(self._running), self._verdicts, self._rewards)
+        self._verdicts, self._rewards = Counter(), []
+        return batch
+
+    def describe(self) -> str:
+        return f"{len(self._held)} groups finished, {len(self._running)} running"
+
+    def state(self) -> dict[str, Any]:
+        """Only prompts are saved. Whatever was running or held is sampled again after a resume."""
+        return {"position": self._position, "owed": sorted([*self._owed, *self._running, *self._held])}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._position, self._owed = state["position"], sorted(Ticket(*ticket) for ticket in state["owed"])
+
+    def _settle(self, ticket: Ticket, verdict: Verdict) -> None:
+        self._verdicts[verdict] += 1
+        if verdict == "retry" or (verdict == "stale" and self._config.on_stale != "discard"):
+            heapq.heappush(self._owed, Ticket(ticket.position, ticket.attempt + 1))
+
+    def _misuse(self, complaint: str) -> RunError:
+        return RunError(f"schedule.buffer: {type(self._buffer).__name__}.{complaint}.")

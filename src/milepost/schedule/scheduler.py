@@ -1,0 +1,104 @@
+"""Keeps the engines fed in the background, and hands the trainer its batches."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+from milepost.runtime.waiting import Changes, cancel_all
+from milepost.schedule.ledger import Batch, Ledger, Ticket
+from milepost.schedule.refusals import Refusals
+from milepost.schedule.rollout import Rollout
+from milepost.sessions import Prompt
+from milepost.tasks import RewardHealth
+from milepost.trace import Group
+
+
+class Scheduler:
+    """Runs inside its `async with` block. A failure in the background is raised by `next_batch`."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        rollout: Rollout,
+        prompt_at: Callable[[int], tuple[int, Prompt]],
+        refusals: Refusals,
+        health: RewardHealth,
+    ) -> None:
+        """`prompt_at` gives the epoch and prompt at a position."""
+        self._ledger, self._rollout, self._prompt_at = ledger, rollout, prompt_at
+        self._refusals, self._health = refusals, health
+        self._changes = Changes()
+        self._paused = False
+        self._groups: dict[Ticket, asyncio.Task[Group]] = {}
+
+    async def __aenter__(self) -> Self:
+        self._admission = asyncio.create_task(self._admit())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        groups, self._groups = self._groups, {}
+        await cancel_all([self._admission, *groups.values()])
+
+    async def next_batch(self, version: int, report: Callable[[str], None]) -> Batch:
+        """Call it once trainer and engines hold `version`, which is what lets further groups start."""
+        self._changes.check()
+        for ticket in self._ledger.advance(version):
+            self._groups.pop(ticket).cancel()
+        self._changes.notify()
+
+        def ready() -> Batch | None:
+            report(f"rolling out: {self._ledger.describe()}")
+            return self._ledger.take()
+
+        return await self._changes.until(ready)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No group starts, and those that have started go on."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+            self._changes.notify()
+
+    def state(self) -> dict[str, Any]:
+        return {"ledger": self._ledger.state(), "reply_lengths": self._rollout.lengths.state()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._ledger.load_state(state["ledger"])
+        self._rollout.lengths.load_state(state["reply_lengths"])
+
+    def _upcoming(self) -> Ticket | None:
+        return None if self._paused else self._ledger.upcoming()
+
+    async def _admit(self) -> None:
+        """A group starts only when it has a slot, so that waiting for one does not age it."""
+        with self._reporting_failure():
+            while True:
+                ticket = await self._changes.until(self._upcoming)
+                epoch, prompt = self._prompt_at(ticket.position)
+                await self._rollout.vacancy(prompt)
+                if ticket == self._upcoming():
+                    self._ledger.admit(ticket)
+                    self._groups[ticket] = self._rollout.start(epoch, prompt, ticket.attempt)
+                    self._groups[ticket].add_done_callback(partial(self._finish, ticket))
+
+    def _finish(self, ticket: Ticket, task: asyncio.Task[Group]) -> None:
+        with self._reporting_failure():
+            if task.cancelled():
+                return
+            group = task.result()
+            if self._groups.pop(ticket, None):  # Unless it was given up just as it finished.
+                self._health.note(episode.score for episode in group.episodes)
+                self._refusals.note(group, self._ledger.finish(ticket, group))
+                self._changes.notify()
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._changes.fail(error)
