@@ -84,7 +84,7 @@ def main():
             lines.append(describe(f"staleness 4 {variant}".strip(), metrics, start_up_s))
             if baseline:
                 lines.append(
-                    f"  {tokens_per_second(metrics) / baseline:.2f}x as fast, with every episode trained whole"
+                    f"  {tokens_per_second(metrics) / baseline:.2f}x as fast, with no episode dropped"
                 )
             print("", describe_machine(folder / str(number)), *lines, sep="\n", flush=True)
 

@@ -1,0 +1,118 @@
+"""Whole runs whose engines are processes, and what happens when those fail."""
+
+import signal
+
+import pytest
+
+import milepost
+from milepost.assembly import fleets
+from tests.support.faults import before_training, break_later_launches, kill_an_engine_for_good
+from tests.support.runs import Finished, survivors
+
+EPOCH = sorted(f"0/{n}" for n in range(24))
+
+
+def test_two_engines_sample_what_one_in_this_process_does(train, device, monkeypatch, capsys):
+    settings = ["run.steps=3", f"model.device={device.type}", "model.precision=auto", "rollout.top_p=0.9"]
+    embedded, engines = train(*settings), []
+    before_training(monkeypatch, 1, engines.extend)
+    run = train(*settings, "rollout.engines=2")
+    run.assert_exact()
+    assert run.replies(1) == embedded.replies(1)
+    assert len(engines) == 2
+    assert not survivors(engines, timeout_s=0)
+    assert ("cuda-ipc" if device.type == "cuda" else "shared-memory") in capsys.readouterr().out
+    assert all(
+        0 < pause < step
+        for pause, step in zip(run.column("time/pause"), run.column("time/update"), strict=True)
+    )
+
+
+@pytest.mark.parametrize("transport", ["disk", "shared-memory"])
+def test_a_damaged_update_is_never_sampled_from_and_its_retry_completes(
+    train, device, transport, monkeypatch, capsys
+):
+    open_transport, versions = fleets.open_transport, []
+
+    def open_faulty(*arguments):
+        transport = open_transport(*arguments)
+        publish = transport.publish
+
+        def damage_the_first(version, weights):
+            parcel = publish(version, weights)
+            versions.append(version)
+            if len(versions) > 1:
+                return parcel
+            # Its later part holds other bits than were promised.
+            damaged = publish(
+                version, [(name, weight + (n > 10)) for n, (name, weight) in enumerate(weights)]
+            )
+            return damaged.model_copy(update={"manifest": parcel.manifest})
+
+        transport.publish = damage_the_first
+        return transport
+
+    monkeypatch.setattr(fleets, "open_transport", open_faulty)
+    run = train("run.steps=3", f"weights.transport={transport}", f"model.device={device.type}")
+    run.assert_exact()
+    assert versions == [1, 1, 2, 3]
+    assert "refused version 1" in capsys.readouterr().err
+    assert not any(run.column("engines/restarts"))
+    assert not [path for path in (run.path / "weights").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(signal.SIGKILL, "signal 9"), (signal.SIGSTOP, "no health check for 5 s")], ids=str
+)
+def test_a_dead_or_frozen_engines_requests_go_elsewhere_and_no_prompt_is_lost(
+    config, monkeypatch, capsys, fault, cause
+):
+    victims = []
+    before_training(
+        monkeypatch, 2, lambda engines: (victims.append(engines[0]), engines[0].send_signal(fault))
+    )
+    overrides = ["run.steps=6", "rollout.engines=2", "rollout.engine_timeout_s=5", "schedule.max_staleness=2"]
+    slowly = ["rollout.max_new_tokens=100", "rollout.max_running_requests=8"]
+    run = Finished(milepost.train(config, overrides + slowly))
+    assert sorted(run.trained_groups()) == EPOCH
+    assert sum(run.column("engines/restarts")) == 1
+    assert max(run.column("staleness/max")) <= 2
+    assert cause in capsys.readouterr().err
+    assert not survivors(victims, timeout_s=0)
+
+
+def test_a_restarted_engine_gets_the_current_weights(train, device, monkeypatch):
+    before_training(monkeypatch, 2, lambda engines: engines[0].kill())
+    transport = "cuda-ipc" if device.type == "cuda" else "shared-memory"
+    run = train("run.steps=4", f"weights.transport={transport}", f"model.device={device.type}")
+    run.assert_exact()
+    assert sum(run.column("engines/restarts")) == 1
+
+
+def test_an_engine_that_does_not_start_ends_the_run_with_its_last_words(train, monkeypatch):
+    break_later_launches(monkeypatch)
+    with pytest.raises(milepost.RunError, match=r"(?s)did not start.*exit status 3.*fell off the bus"):
+        train("rollout.engines=2")
+
+
+def test_a_run_outlives_an_engine_that_cannot_be_restarted_but_not_its_last(config, monkeypatch, capsys):
+    kill_an_engine_for_good(monkeypatch, 1)
+    kill_an_engine_for_good(monkeypatch, 3)
+    with pytest.raises(milepost.RunError, match=r"(?s)No engine is left.*fell off the bus"):
+        milepost.train(config, ["run.steps=6", "rollout.engines=2"])
+    printed = capsys.readouterr()
+    assert "goes on without engine" in printed.err
+    assert "Step 3 is saved" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        (["rollout.gpus=[0]"], "on the CPU"),
+        (["rollout.gpus=[0, 1]"], "raise rollout.engines"),
+        (["weights.transport=cuda-ipc"], "only shared-memory or disk"),
+    ],
+)
+def test_an_impossible_placement_is_refused(train, settings, complaint):
+    with pytest.raises(milepost.InputError, match=complaint):
+        train(*settings)
