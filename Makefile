@@ -4,9 +4,7 @@ GSM8K := https://raw.githubusercontent.com/openai/grade-school-math/master/grade
 
 .PHONY: quickstart test lint test-integration test-long gsm8k-data
 
-# Results are never overwritten, so an earlier quick start moves aside.
 quickstart: .venv/installed
-	@if [ -e runs/sums ]; then mv runs/sums runs/sums-$$(date +%Y%m%d-%H%M%S); fi
 	$(BIN)/milepost train examples/quickstart.toml
 
 test: lint

@@ -144,6 +144,8 @@ class Group:
 
     id: str
     episodes: tuple[Episode, ...]
+    attempt: int = 0
+    """How often its prompt has been sampled before in this epoch, and refused."""
 
     @property
     def rewards(self) -> list[float]:

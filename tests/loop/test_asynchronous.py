@@ -134,12 +134,8 @@ BUFFERS = """
 from milepost import Buffer
 
 class SecondTry(Buffer):
-    seen = {}
-
     def judge(self, group, staleness):
-        texts = [episode.text for episode in group.episodes]
-        first = self.seen.setdefault(group.episodes[0].example.id, texts)
-        return "retry" if first == texts else "keep"
+        return "keep" if group.attempt else "retry"
 
 class Broken(Buffer):
     def judge(self, group, staleness):
@@ -164,6 +160,7 @@ def test_a_users_buffer_decides_and_a_retry_draws_new_samples(train, plain, buff
     run = train(f"{buffers}:SecondTry", "run.steps=1")
     assert run.trained_groups() == [f"{group}~1" for group in plain.trained_groups()[:4]]
     assert run.column("buffer/retried") == [4]
+    assert not any(reply in plain.replies() for reply in run.replies())
 
 
 def test_a_users_buffer_that_raises_stops_the_run_with_its_error(train, buffers):

@@ -17,10 +17,10 @@ EVALUATORS = Path(REWARDS).with_name("evaluators.py")
 @pytest.fixture
 def run(config):
     def run(*overrides, folder="run", **sets):
-        data = [
-            f"eval.data.{name}={write_lines(config.parent / f'{name}.jsonl', [{'prompt': p} for p in prompts])}"
-            for name, prompts in sets.items()
-        ]
+        data = []
+        for name, prompts in sets.items():
+            file = write_lines(config.parent / f"{name}.jsonl", [{"prompt": prompt} for prompt in prompts])
+            data.append(f"eval.data.{name}={file}")
         settings = ["run.steps=4", f"task.reward={REWARDS}:as_the_prompt_says", *data, *overrides]
         return Finished(milepost.train(config, [*settings, f"run.dir={config.parent / folder}"]))
 

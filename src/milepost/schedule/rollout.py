@@ -70,7 +70,7 @@ class Rollout:
             request = Request(f"{group_id}/{sample}", prompt.tokens, seed, sampling)
             tasks.append(asyncio.create_task(self._run_episode(request, prompt, root, placement)))
         try:
-            return Group(group_id, tuple(await asyncio.gather(*tasks)))
+            return Group(group_id, tuple(await asyncio.gather(*tasks)), attempt)
         except BaseException:
             await cancel_all(tasks)
             raise
