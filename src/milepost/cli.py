@@ -16,7 +16,7 @@ import typer
 import milepost
 from milepost.config import RolloutConfig, load_config
 from milepost.errors import InputError, RunError
-from milepost.observe.text import json_line, print_text
+from milepost.observe.text import discard_output, json_line, print_text
 
 app = typer.Typer(
     help="Post-train language models with reinforcement learning.",
@@ -71,6 +71,9 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
         from milepost.assembly import evaluate_model
         from milepost.evaluation import Skipped, describe_result
 
+        print_text(f"Measuring {settings.model.path}", sys.stderr)
+        if (final := settings.run.dir / "final").exists() and str(final) != settings.model.path:
+            print_text(f"To measure this run's trained model instead, add model.path={final}", sys.stderr)
         results = evaluate_model(settings)
         for result in results:
             print_text(describe_result(result), sys.stderr)
@@ -168,8 +171,7 @@ def _write_until_closed(lines: Iterable[bytes]) -> None:
         sys.stdout.buffer.writelines(lines)
         sys.stdout.buffer.flush()
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would complain then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
 
 
 @contextmanager

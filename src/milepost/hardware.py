@@ -50,7 +50,8 @@ def describe(device: torch.device, dtype: torch.dtype) -> str:
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)} in {precision}"
-    return f"{torch.get_num_threads()} CPU threads in {precision}"
+    threads = torch.get_num_threads()
+    return f"{threads} CPU thread{'s' * (threads > 1)} in {precision}"
 
 
 def free_bytes(device: torch.device) -> int:

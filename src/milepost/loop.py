@@ -1,6 +1,7 @@
 """The only driver: take a batch, train, update the weights. Rollout goes on as far as staleness allows."""
 
 import signal
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from milepost.assembly import Run, assemble
@@ -23,23 +24,26 @@ def train(config: Config) -> Path:
 
 
 async def _train(run: Run, steps: int, interrupts: Interrupts) -> None:
-    recorder, saver = run.recorder, run.saver
-    async with run.started():
-        await run.evaluate(run.first_step - 1)
+    recorder, saver, stoppable = run.recorder, run.saver, interrupts.stoppable
+    async with AsyncExitStack() as running:
+        await stoppable(run.start(running))
+        await stoppable(run.evaluate(run.first_step - 1))
         for step in range(run.first_step, steps + 1):
             with recorder.timing("rollout"):
-                batch = await run.scheduler.next_batch(step - 1, recorder.progress.phase)
-            with interrupts.deferred():
-                with saver.taking_step(step):
-                    with recorder.timing("train"):
-                        lesson = await run.learn(batch.groups)
-                    with recorder.timing("update"):
-                        await run.fleet.update_weights(step, run.trainer.weights())
-                    recorder.step(step, batch, lesson)
-                await saver.save_if_due()
-            await run.evaluate(step)
+                batch = await stoppable(run.scheduler.next_batch(step - 1, recorder.progress.phase))
+            saver.begin_step()
+            with recorder.timing("train"):
+                lesson = await run.learn(batch.groups)
+            try:
+                with recorder.timing("update"):
+                    await stoppable(run.fleet.update_weights(step, run.trainer.weights()))
+            finally:  # The step is done, and can be saved, even if no engine hears of it.
+                recorder.step(step, batch, lesson)
+                saver.end_step(step)
+            await saver.save_if_due()
+            await stoppable(run.evaluate(step))
         if run.evaluator:
-            await run.evaluator.finish()
+            await stoppable(run.evaluator.finish())
 
     with recorder.folder.final() as folder:
         run.export(run.trainer.weights(), folder)

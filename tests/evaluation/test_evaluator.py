@@ -98,8 +98,7 @@ def test_a_row_that_cannot_be_written_in_the_background_ends_the_run(run, next_c
     [
         (measured(0, 2), 7, [4, 6], []),
         (measured(0, 2), 6, [4], [6]),
-        (measured(0, 2, 4, 6), 6, [], []),
-        (measured(0), 0, [], []),
+        (measured(0, 2, 4, 5), 5, [], []),  # The run once ended there.
         ([], 3, [0, 2], []),
         (measured(0, 5), 7, [6], []),  # eval.every was 5 then.
         ([*measured(0), {"step": 8, "name": "held", "skipped": "backlog"}], 9, [2, 4, 6], []),

@@ -106,9 +106,9 @@ def test_vocabulary_operations(dtype):
 def test_keyed_sums_wrap_as_integers_do():
     from milepost.kernels.gpu.keyed_sums import keyed_sums
 
-    device, generator = "cuda" if torch.cuda.is_available() else "cpu", torch.Generator().manual_seed(0)
-    keys = torch.randint(-(2**63), 2**63 - 1, [10_000], generator=generator).to(device)
-    words = torch.randint(-(2**31), 2**31, [20_000], generator=generator).int().to(device)
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.randint(-(2**63), 2**63 - 1, [10_000], generator=generator).to(DEVICE)
+    words = torch.randint(-(2**31), 2**31, [20_000], generator=generator).int().to(DEVICE)
     blocks = [words[:10_000], words[3:4], words[10_001:15_000]]
     sums = keyed_sums([(block.data_ptr(), len(block)) for block in blocks], keys)
     assert sums.tolist() == [(block * keys[: len(block)]).sum().item() for block in blocks]

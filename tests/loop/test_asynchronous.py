@@ -120,6 +120,13 @@ def test_the_filter_replaces_flat_groups_with_the_next_prompts(train):
     run.assert_exact()
 
 
+def test_the_filter_does_not_hide_a_failing_reward(train, capsys):
+    reward = f"task.reward={REWARDS}:as_the_prompt_says"
+    run = train(reward, "schedule.replace_flat_groups=true", prompts=["fail", *PROMPTS[:3]])
+    assert sum(run.column("reward/failed")) == sum(run.column("reward/unscored")) >= 16
+    assert "the judge is away" in capsys.readouterr().err
+
+
 def test_a_filter_that_never_fills_a_batch_stops_the_run_and_shows_why(train):
     explanation = r"(?s)refused 12 groups.*rewards: 0\.5 \(100%\).*truncated: \d+%.*prompt: '.+reply: ."
     with pytest.raises(milepost.RunError, match=explanation):
@@ -164,7 +171,7 @@ def test_a_users_buffer_decides_and_a_retry_draws_new_samples(train, plain, buff
 
 
 def test_a_users_buffer_that_raises_stops_the_run_with_its_error(train, buffers):
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(milepost.RunError, match=r"(?s)Broken.judge failed.*buffers.py.*ZeroDivisionError"):
         train(f"{buffers}:Broken")
 
 

@@ -1,14 +1,21 @@
 """Whole runs whose engines are processes, and what happens when those fail."""
 
+import asyncio
+import itertools
+import os
 import signal
+import threading
 
 import pytest
 
 import milepost
 from milepost.assembly import fleets
+from milepost.engines.http.client import HttpEngine
+from milepost.engines.supervised import SupervisedFleet
 from tests.support.faults import before_training, break_later_launches, kill_an_engine_for_good
-from tests.support.runs import Finished, survivors
+from tests.support.runs import Finished, survivors, wait_for
 
+pytestmark = pytest.mark.integration
 EPOCH = sorted(f"0/{n}" for n in range(24))
 
 
@@ -95,14 +102,53 @@ def test_an_engine_that_does_not_start_ends_the_run_with_its_last_words(train, m
         train("rollout.engines=2")
 
 
-def test_a_run_outlives_an_engine_that_cannot_be_restarted_but_not_its_last(config, monkeypatch, capsys):
-    kill_an_engine_for_good(monkeypatch, 1)
-    kill_an_engine_for_good(monkeypatch, 3)
+def test_a_run_outlives_an_engine_that_cannot_be_restarted_and_saves_when_the_last_is_gone(
+    config, monkeypatch, capsys
+):
+    fleets_made, enter = [], SupervisedFleet.__aenter__
+    monkeypatch.setattr(
+        SupervisedFleet, "__aenter__", lambda fleet: fleets_made.append(fleet) or enter(fleet)
+    )
+    # Each step's training lasts until its engine has been given up, so the last update finds none.
+    for step, retired in [(1, 1), (3, 2)]:
+        before_training(
+            monkeypatch, step, lambda _, n=retired: wait_for(lambda: fleets_made[0]._retired == n)
+        )
+        kill_an_engine_for_good(monkeypatch, step)
     with pytest.raises(milepost.RunError, match=r"(?s)No engine is left.*fell off the bus"):
         milepost.train(config, ["run.steps=6", "rollout.engines=2"])
     printed = capsys.readouterr()
     assert "goes on without engine" in printed.err
     assert "Step 3 is saved" in printed.out
+
+
+def test_a_frozen_engine_does_not_hold_up_a_stop(config, monkeypatch, capsys):
+    def freeze_then_stop(engines):
+        engines[0].suspend()
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGTERM]).start()
+
+    before_training(monkeypatch, 2, freeze_then_stop)
+    with pytest.raises(milepost.RunError, match="SIGTERM"):
+        milepost.train(config, ["run.steps=6", "weights.transport=disk"])
+    printed = capsys.readouterr()
+    assert "Step 2 is saved" in printed.out
+    assert "restarted" not in printed.err
+
+
+def test_an_engine_that_is_healthy_but_takes_no_weights_is_restarted(train, monkeypatch, capsys):
+    send, calls = HttpEngine.send_weights, itertools.count()
+    monkeypatch.setattr(
+        HttpEngine, "send_weights", lambda *a: send(*a) if next(calls) else asyncio.Event().wait()
+    )
+    train("weights.transport=disk", "rollout.engine_timeout_s=4").assert_exact()
+    assert "took no weights for 4 s" in capsys.readouterr().err
+
+
+def test_an_engine_goes_with_its_guard(train, monkeypatch):
+    victims = []
+    before_training(monkeypatch, 1, lambda engines: (victims.extend(engines), engines[0].parent().kill()))
+    assert sum(train("weights.transport=disk").column("engines/restarts")) == 1
+    assert not survivors(victims)
 
 
 @pytest.mark.parametrize(

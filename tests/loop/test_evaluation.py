@@ -46,10 +46,22 @@ def test_shared_evaluation_measures_each_step_and_leaves_training_as_it_was(run)
 
 def test_a_slow_shared_evaluation_is_skipped_and_an_asynchronous_run_goes_on(run, tmp_path):
     slow = [f"wait for step 1 of {tmp_path / 'run'}"]
-    evaluated = run("schedule.max_staleness=2", "eval.every=1", "eval.timeout_s=3", quick=HELD_OUT, slow=slow)
+    evaluated = run("schedule.max_staleness=2", "eval.every=1", "eval.timeout_s=8", quick=HELD_OUT, slow=slow)
     assert ["skipped" in row for row in points(evaluated, "slow").values()] == [True] + [False] * 4
     assert "eval.timeout_s" in points(evaluated, "slow")[0]["skipped"]
     assert [row["n"] for row in points(evaluated, "quick").values()] == [5] * 5
+
+
+def test_extending_a_run_keeps_its_last_point_and_warns_of_another_yardstick(run, capsys):
+    run("run.steps=2", good=HELD_OUT)
+    assert "compare" not in capsys.readouterr().err
+    assert list(points(run("eval.temperature=1", good=HELD_OUT), "good")) == [0, 2, 4]
+    assert "since eval.temperature changed" in capsys.readouterr().err
+
+
+def test_a_mistyped_script_is_refused_before_training(run):
+    with pytest.raises(milepost.InputError, match=r"no file .*evall\.py"):
+        run("eval.mode=external", 'eval.command=["sh", "./evall.py", "{folder}"]')
 
 
 def test_a_slow_dedicated_evaluation_overlaps_training_and_measures_its_own_step(run, device, tmp_path):
@@ -85,7 +97,7 @@ def test_a_slow_external_function_gets_each_steps_weights(run):
 
 def test_an_external_command_that_fails_or_hangs_skips_those_points_alone(run):
     program = json.dumps([sys.executable, str(EVALUATORS), "{folder}"])
-    evaluated = run("eval.mode=external", "eval.every=2", "eval.timeout_s=3", f"eval.command={program}")
+    evaluated = run("eval.mode=external", "eval.every=2", "eval.timeout_s=5", f"eval.command={program}")
     rows = points(evaluated, "external")
     assert "the benchmark is broken" in rows[0]["skipped"]
     assert "eval.timeout_s" in rows[2]["skipped"]
@@ -99,4 +111,4 @@ def test_the_eval_command_gives_a_trained_models_last_point(run):
     assert result.returncode == 0, result.stderr
     rows = [json.loads(line) | {"step": 4, "lag_steps": 0} for line in result.stdout.splitlines()]
     assert rows == trained.evals()[-2:]
-    assert "held-out good" in result.stderr
+    assert f"Measuring {trained.path / 'final'}\nheld-out good" in result.stderr

@@ -1,8 +1,12 @@
 """Whole runs that stop and go on."""
 
 import errno
+import itertools
 import os
+import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +14,9 @@ from safetensors.torch import load_file
 
 import milepost
 from milepost.checkpoints import checkpointer
-from tests.support.faults import signal_during_step
+from milepost.engines.native import NativeEngine
+from milepost.schedule.lengths import ReplyLengths
+from tests.support.faults import before_training, signal_during_step
 from tests.support.runs import Finished, command, same_weights, write_lines
 
 RECIPE = ["run.steps=6", "train.warmup_steps=4", "algorithm.kl_coef=0.1"]
@@ -45,6 +51,52 @@ def test_a_signal_saves_and_stops_and_the_same_call_resumes_bit_for_bit(
     assert checkpoints(config) == ["step-000003"]
     assert signal.getsignal(number) is handler
     assert_same_run(Finished(milepost.train(config, recipe)), unbroken)
+
+
+def test_a_signal_in_the_middle_of_a_rollout_leaves_no_trace(config, monkeypatch):
+    recipe = [*RECIPE, "rollout.kv_cache_tokens=400", "rollout.max_new_tokens=30", "run.steps=3"]
+    recipe.append(f"rollout.stop_tokens={list(range(200, 215))}")
+    unbroken, replies, add = run_elsewhere(config, recipe), itertools.count(), ReplyLengths.add
+
+    def add_and_signal(lengths, tokens):
+        add(lengths, tokens)
+        if next(replies) == 32 + 20:
+            os.kill(os.getpid(), signal.SIGHUP)
+
+    monkeypatch.setattr(ReplyLengths, "add", add_and_signal)
+    with pytest.raises(milepost.RunError, match="SIGHUP"):
+        milepost.train(config, recipe)
+    assert checkpoints(config) == ["step-000001"]
+    assert_same_run(Finished(milepost.train(config, recipe)), unbroken)
+
+
+def test_a_signal_during_the_save_after_a_failure_loses_neither(config, monkeypatch):
+    def fail(*_):
+        raise LookupError("the original error")
+
+    copy = checkpointer._copy_to_host
+    monkeypatch.setattr(
+        checkpointer, "_copy_to_host", lambda s: os.kill(os.getpid(), signal.SIGTERM) or copy(s)
+    )
+    before_training(monkeypatch, 2, lambda _: monkeypatch.setattr(NativeEngine, "update_weights", fail))
+    with pytest.raises(LookupError):
+        milepost.train(config, RECIPE)
+    assert checkpoints(config) == ["step-000002"]
+
+
+def test_a_run_outlives_the_reader_of_its_output(config):
+    arguments = [sys.executable, "-m", "milepost", "train", config]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+    assert (config.parent / "run/final").exists()
+
+
+def test_a_copied_runs_config_resumes_the_copy(config, tmp_path):
+    original = milepost.train(config)
+    copy = shutil.copytree(original, tmp_path / "copy")
+    milepost.train(copy / "config.toml", ["run.steps=3"])
+    assert [len(Finished(run).metrics) for run in (original, copy)] == [2, 3]
 
 
 def test_a_finished_run_is_left_alone_until_its_steps_are_raised(config, capsys):
@@ -109,7 +161,10 @@ def test_a_resume_with_other_settings_or_data_is_refused_with_the_difference(con
 
 def test_export_writes_the_model_that_a_step_had(config, tmp_path):
     run = milepost.train(config, ["run.steps=3", "checkpoint.every=2", "model.precision=bf16"])
+    (tmp_path / "out").mkdir()
+    inode = (tmp_path / "out").stat().st_ino
     result = command("export", run, tmp_path / "out", "--step", 2)
     assert (result.returncode, result.stderr) == (0, "")
+    assert (tmp_path / "out").stat().st_ino == inode
     expected = run_elsewhere(config, ["model.precision=bf16"]).weights()
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)

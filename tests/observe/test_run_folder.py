@@ -19,6 +19,7 @@ from tests.checkpoints.folders import begun, contents, killed_after
 @pytest.fixture
 def config(tmp_path):
     settings = {"model": {"path": "org/name"}, "data": {"path": "a.csv"}, "task": {"reward": "t.py:f"}}
+    settings["eval"] = {"data": "b.csv", "every": 1}
     return load_config(settings, [f"run.dir={tmp_path / 'runs' / 'a'}", "run.saved_episodes=3"])
 
 

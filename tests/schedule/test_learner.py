@@ -89,7 +89,7 @@ def test_tokens_that_the_correction_masks_leave_the_denominator(tiny):
     groups = [group((1.0, [2]), (0.0, [6]))]
     lesson, nothing = learn(tiny, groups, correction="mask")  # Each was recorded as certain, and is not.
     assert (nothing["loss"], nothing["grad_norm"], nothing["train/loss_tokens"]) == (0.0, 0.0, 0)
-    assert len(list(step_warnings(groups, lesson, nothing, exact=False))) == 1
+    assert len(list(step_warnings(Batch(groups, 0, 0, Counter(), []), lesson, nothing, exact=False))) == 1
 
     ((_, sampled),) = groups[0].episodes[0].trace.sampled_spans()
     sampled.logprobs[:] = lesson.shares[0].backward.scores.logprobs[:2].numpy()

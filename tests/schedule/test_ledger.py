@@ -14,7 +14,7 @@ from milepost.schedule.ledger import Ledger, Ticket
 
 
 def finished(ticket, version, is_flat=False):
-    return SimpleNamespace(ticket=ticket, version=version, is_flat=is_flat, rewards=[])
+    return SimpleNamespace(ticket=ticket, version=version, is_flat=is_flat, episodes=())
 
 
 def make_ledger(batch_size, steps, buffer=Buffer, **settings):
@@ -143,7 +143,7 @@ def test_the_bounds_hold_and_neither_side_waits_without_need(seed):
     )
 
     def check():
-        held = sorted(group.version for group in ledger._held.values())
+        held = sorted(entry.version for entry in ledger._held)
         outstanding = len(world.running) + len(held) + size * bool(world.training)
         most = min(limit + 1, steps - world.version) * size
         assert outstanding <= most
@@ -152,7 +152,9 @@ def test_the_bounds_hold_and_neither_side_waits_without_need(seed):
             assert on_stale == "wait"
             assert not fit_into_steps([*world.running.values(), *held[size:]], world.version + 1, size, limit)
         owed = {position for position, _ in ledger.state()["owed"]}
-        assert owed >= {ticket.position for ticket in [*world.running, *ledger._held]}
+        assert owed >= {
+            ticket.position for ticket in [*world.running, *(entry.ticket for entry in ledger._held)]
+        }
         assert owed.isdisjoint(world.positions())
 
     world.run(check)

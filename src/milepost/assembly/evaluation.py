@@ -86,6 +86,7 @@ def evaluate_model(config: Config) -> list[Result]:
             inputs.pretrained.load_into(model)
             return model
 
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         builder = FleetBuilder(
             config,
             inputs,
@@ -93,7 +94,8 @@ def evaluate_model(config: Config) -> list[Result]:
             layout.cache_bytes(inputs.architecture.parameters * layout.dtype.itemsize, trainer_bytes=0),
             stack.enter_context(layout.sharing_cores()),
             load_model,
-            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            scratch,
+            scratch,
             progress.warn,
         )
 

@@ -29,8 +29,8 @@ class FleetBuilder:
     threads: int
     load_model: Callable[[], Decoder]
     """For an engine in this process. One in its own process reads `model.path`."""
-    folder: Path
-    """Takes `logs/` and `weights/`."""
+    logs: Path
+    weights: Path
     warn: Callable[[str], None]
 
     def build(self, site: Site, name: str, most_episodes: int) -> Fleet:
@@ -45,11 +45,11 @@ class FleetBuilder:
                 EngineProcess,
                 ServerSettings(model=self.config.model, rollout=rollout, gpu=device.index),
                 self.threads,
-                self.folder / "logs" / f"{file_name}-{number}.log",
+                self.logs / f"{file_name}-{number}.log",
             )
             for number, (device, rollout) in enumerate(zip(site.devices, settings, strict=True))
         ]
-        transport = open_transport(site.transport, self.folder / "weights" / file_name)
+        transport = open_transport(site.transport, self.weights / file_name)
         return SupervisedFleet(launchers, transport, name, self.warn)
 
     def _settings(self, device: torch.device, most_episodes: int) -> RolloutConfig:

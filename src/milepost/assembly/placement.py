@@ -43,12 +43,16 @@ class Layout:
 
     def resident_bytes(self, device: torch.device, weight_bytes: int) -> int:
         """What engines and transports take on a device, apart from the caches."""
-        total = 0
-        for site in self.sites:
-            total += site.devices.count(device) * (weight_bytes + (_PROCESS_BYTES if site.transport else 0))
-            staged_here = site.transport == ("cuda-ipc" if device.type == "cuda" else "shared-memory")
-            total += weight_bytes if staged_here and device == self.device else 0
-        return total
+        engines = sum(
+            site.devices.count(device) * (weight_bytes + (_PROCESS_BYTES if site.transport else 0))
+            for site in self.sites
+        )
+        return engines + (self.staging_bytes(weight_bytes) if device == self.device else 0)
+
+    def staging_bytes(self, weight_bytes: int) -> int:
+        """What transports take on this process's device, from the first update on."""
+        staged_here = "cuda-ipc" if self.device.type == "cuda" else "shared-memory"
+        return weight_bytes * sum(site.transport == staged_here for site in self.sites)
 
     def cache_bytes(self, weight_bytes: int, trainer_bytes: int) -> dict[torch.device, int]:
         """The most for each engine's cache. `trainer_bytes` are those that the trainer has yet to take."""

@@ -1,9 +1,9 @@
 """A run's parts, and the order in which they start and stop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from milepost.checkpoints import Export
@@ -32,20 +32,17 @@ class Run:
     export: Export
     describe: Callable[[], str]
 
-    @asynccontextmanager
-    async def started(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            # First in and so last out: the last checkpoint is taken when nothing else moves.
-            await stack.enter_async_context(self.saver)
-            self.recorder.progress.phase("starting the engines")
-            for part in (self.fleet, self.evaluation_fleet, self.scheduler, self.evaluator):
-                if part:
-                    await stack.enter_async_context(part)
-            # Only now, when the engines have taken their memory, can the trainer size its micro-batches.
-            self.recorder.progress.note(self.describe())
-            if self.first_step > 1:
-                await self.fleet.update_weights(self.first_step - 1, self.trainer.weights())
-            yield
+    async def start(self, running: AsyncExitStack) -> None:
+        # First in and so last out: the last checkpoint is taken when nothing else moves.
+        await running.enter_async_context(self.saver)
+        self.recorder.progress.phase("starting the engines")
+        for part in (self.fleet, self.evaluation_fleet, self.scheduler, self.evaluator):
+            if part:
+                await running.enter_async_context(part)
+        # Only now, when the engines have taken their memory, can the trainer size its micro-batches.
+        self.recorder.progress.note(self.describe())
+        if self.first_step > 1:
+            await self.fleet.update_weights(self.first_step - 1, self.trainer.weights())
 
     async def learn(self, groups: Sequence[Group]) -> Lesson:
         """On the trainer's thread, so that rollout goes on meanwhile."""

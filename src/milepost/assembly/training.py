@@ -77,7 +77,15 @@ def _build(config: Config, start: Start, folder: RunFolder, progress: Progress, 
     cache_bytes = layout.cache_bytes(_weight_bytes(inputs, layout), head_bytes(trainer.model))
     fleet, evaluation_fleet = _build_fleets(
         FleetBuilder(
-            config, inputs, layout.dtype, cache_bytes, threads, trainer.model.copy, folder.path, progress.warn
+            config,
+            inputs,
+            layout.dtype,
+            cache_bytes,
+            threads,
+            trainer.model.copy,
+            folder.logs,
+            folder.weights,
+            progress.warn,
         ),
         layout,
     )
@@ -148,8 +156,11 @@ def _load_trainer(config: Config, inputs: Inputs, layout: Layout, start: Start) 
     inputs.pretrained.load_into(masters)
     digest = hashlib.blake2b(json_line(checksums(sorted(masters.named_weights().items()))), digest_size=16)
     start.check_input("model.path", digest.hexdigest())
-    keep_reference = config.algorithm.kl_coef > 0
-    trainer = DeviceTrainer(masters, layout.dtype, config.train, config.run.steps, keep_reference)
+    keep_reference, staging = (
+        config.algorithm.kl_coef > 0,
+        layout.staging_bytes(_weight_bytes(inputs, layout)),
+    )
+    trainer = DeviceTrainer(masters, layout.dtype, config.train, config.run.steps, keep_reference, staging)
     start.restore(trainer)
     return trainer, digest.hexdigest()
 

@@ -31,6 +31,7 @@ _MAY_CHANGE = (
     "checkpoint.*",
     "eval.*",
 )
+_DECIDE_SCORES = ("eval.temperature", "eval.pass_reward", "eval.function", "eval.command")
 _CODE_THAT_MAY_MOVE = ("task.reward", "schedule.buffer")
 
 
@@ -53,6 +54,16 @@ def forbidden_changes(saved: Mapping[str, Any], config: Config, fingerprinted: C
         elif _what_matters(key, old) != _what_matters(key, new):
             lines.append(f"{key} was {_show(old)}, and is now {_show(new)}")
     return lines
+
+
+def changes_to_scores(saved: Mapping[str, Any], config: Config) -> list[str]:
+    """The settings that now give another result under an evaluation's old name."""
+    before, now = flatten(saved), flatten(config.model_dump(mode="json"))
+    if "eval.data" not in before.keys() & now.keys():
+        return []
+    keys = [key for key in _DECIDE_SCORES if before.get(key, now[key]) != now[key]]
+    same_files = all(now["eval.data"].get(name, path) == path for name, path in before["eval.data"].items())
+    return keys if same_files else [*keys, "eval.data"]
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:

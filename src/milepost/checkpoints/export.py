@@ -1,13 +1,15 @@
 """From a run's checkpoint to a model folder like its `final/`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from milepost.checkpoints.checkpoint import newest_intact
 from milepost.errors import InputError
 from milepost.models import Pretrained
+from milepost.models.files import CONFIG
 from milepost.observe import atomic
 from milepost.observe.ownership import read_marker
 from milepost.observe.run_folder import CHECKPOINTS, writing
@@ -35,11 +37,24 @@ def export_run(
     opened = _open_beside_a_live_run(run_dir.absolute(), step)
     for sentence in opened.newer_damage:
         warn(sentence)
-    with writing(out), atomic.new_folder(out.resolve()) as folder:
+    with writing(out), _filling(out.resolve()) as folder:
         # The checkpoint's own files already list the run's stop tokens.
         opened.model.export(opened.state.masters.items(), (), folder, opened.state.dtype)
         write_model_step(folder, opened.step)
     return opened.step
+
+
+@contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """A folder that exists is not replaced, since it may be a mount point or a shell's working directory."""
+    staged = out / "export" if out.exists() else out
+    with atomic.new_folder(staged) as folder:
+        yield folder
+    if staged != out:
+        # Without its config, no reader takes the folder for a whole model.
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == CONFIG):
+            path.rename(out / path.name)
+        staged.rmdir()
 
 
 def _open_beside_a_live_run(run_dir: Path, step: int | None) -> _Opened:

@@ -1,7 +1,6 @@
 """Decides when a run is saved: on schedule, and as it ends, provided that its parts agree on the step."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 from milepost.checkpoints.checkpointer import Checkpointer
@@ -47,11 +46,11 @@ class Saver:
         if error_type and (step := await self._checkpointer.flush()):
             self._progress.note(f"Step {step} is saved. The same command resumes from there.")
 
-    @contextmanager
-    def taking_step(self, step: int) -> Iterator[None]:
-        """If the block fails, nothing more is saved."""
+    def begin_step(self) -> None:
+        """Until `end_step`, the parts disagree, and nothing is saved."""
         self._step = None
-        yield
+
+    def end_step(self, step: int) -> None:
         self._step = step
 
     async def save_if_due(self) -> None:

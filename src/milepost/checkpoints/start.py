@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from milepost.checkpoints.changes import flatten, forbidden_changes
+from milepost.checkpoints.changes import changes_to_scores, flatten, forbidden_changes
 from milepost.checkpoints.checkpoint import Checkpoint, newest_intact
 from milepost.config import Config
 from milepost.config.file import read_settings
@@ -81,6 +81,8 @@ def find_start(folder: RunFolder, config: Config, warn: Callable[[str], None]) -
 
     for sentence in damage:
         warn(sentence if start.finished else f"{sentence} It is set aside, and step {start.step} is used.")
+    if checkpoint and not start.finished and (keys := changes_to_scores(checkpoint.manifest.config, config)):
+        warn(f"Evaluations from here on do not compare with earlier ones, since {', '.join(keys)} changed.")
     if not start.step:
         warn("The run ended before its first checkpoint, so it starts again from the beginning.")
     elif final_step and start.step < final_step:

@@ -132,7 +132,7 @@ class RolloutConfig(Section):
     gpus: Gpus = ()
     """The GPUs that engine processes are dealt to. Unless given, all but the trainer's, or else that one."""
     engine_timeout_s: float = Field(default=120.0, gt=0)
-    """An engine process that answers no health check for this long is restarted."""
+    """An engine process that answers no health check, or takes no weights, for this long is restarted."""
     max_running_requests: int = Field(default=512, ge=1)
     """Episodes that each engine works on at once."""
     kv_cache_tokens: int | None = Field(default=None, ge=1)
@@ -262,6 +262,9 @@ class EvalConfig(Section):
     """`external`: `file.py:function` or `package.module:function`, called with a model folder."""
     command: Annotated[tuple[str, ...], Converted] = ()
     """`external`: a program and its arguments, in which `{folder}` stands for a model folder."""
+
+    def is_due(self, step: int, steps: int) -> bool:
+        return step in (0, steps) or (self.every is not None and step % self.every == 0)
 
     @field_validator("data", mode="before")
     @classmethod

@@ -3,15 +3,18 @@
 import asyncio
 import secrets
 import socket
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from milepost.engines.http.client import HttpEngine
 from milepost.engines.http.serve import ServerSettings
 from milepost.engines.protocol import EngineLost
 from milepost.runtime import LocalProcess, python_command
 from milepost.runtime.waiting import cancel_all
+from milepost.weights import Parcel
 
+T = TypeVar("T")
 _START_TIMEOUT_S = 1800
 _TICK_S = 0.25
 _EXIT_GRACE_S = 0.5
@@ -56,6 +59,11 @@ class EngineProcess:
         finally:
             self._process.end()
 
+    async def send_weights(self, parcel: Parcel) -> float:
+        """Returns the pause. An engine whose read hangs still answers health checks, so this is timed too."""
+        timeout_s = self._settings.rollout.engine_timeout_s
+        return await self._within(timeout_s, self.client.send_weights(parcel), "took no weights")
+
     def give_up(self, reason: str) -> None:
         if not self._lost.done():
             self._lost.set_result(reason)
@@ -70,29 +78,30 @@ class EngineProcess:
         return f"{reason}. The end of {self._log}:\n{tail}" if (tail := self._log_tail()) else reason
 
     async def _watch(self) -> None:
-        timeout_s: float = _START_TIMEOUT_S
-        while not self._lost.done():
-            await self._check_health(timeout_s)
-            timeout_s = self._settings.rollout.engine_timeout_s
-            await asyncio.wait([self._lost], timeout=_TICK_S)
-        await self.client.close()
-
-    async def _check_health(self, timeout_s: float) -> None:
-        """Counts ticks and not the clock, so that a pause of our own is not held against the engine."""
-        probe = asyncio.create_task(self.client.check_health())
         try:
-            for _ in range(int(timeout_s / _TICK_S) + 1):
-                either: list[asyncio.Future[None] | asyncio.Future[str]] = [probe, self._lost]
-                await asyncio.wait(either, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
-                if probe.done():
-                    return probe.result()
-                if self._lost.done():
-                    return None
-            self.give_up(f"it answered no health check for {timeout_s:g} s (rollout.engine_timeout_s)")
+            await self._within(_START_TIMEOUT_S, self.client.check_health(), "was loading")
+            while True:
+                await asyncio.wait([self._lost], timeout=_TICK_S)
+                timeout_s = self._settings.rollout.engine_timeout_s
+                await self._within(timeout_s, self.client.check_health(), "answered no health check")
         except EngineLost as error:
             self.give_up(str(error))
+            await self.client.close()
+
+    async def _within(self, timeout_s: float, call: Coroutine[Any, Any, T], failing: str) -> T:
+        """Counts ticks and not the clock, so that a pause of our own is not held against the engine."""
+        task = asyncio.create_task(call)
+        either: list[asyncio.Future[Any]] = [task, self._lost]
+        try:
+            for _ in range(int(timeout_s / _TICK_S) + 1):
+                await asyncio.wait(either, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
+                if self._lost.done():
+                    raise EngineLost(self._lost.result())
+                if task.done():
+                    return task.result()
+            raise EngineLost(f"it {failing} for {timeout_s:g} s")
         finally:
-            await cancel_all([probe])
+            await cancel_all([task])
 
     def _log_tail(self) -> str:
         with self._log.open("rb") as log:

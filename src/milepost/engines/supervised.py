@@ -60,12 +60,8 @@ class SupervisedFleet(Fleet):
         async with self._delivering:
             self.pause_s, behind = 0.0, dict(self._processes)
             for _ in range(_UPDATE_ATTEMPTS):
-                self._parcel = await loop.run_in_executor(
-                    self._publisher, self._transport.publish, version, weights
-                )
-                replies = await asyncio.gather(
-                    *(self._deliver(*pair, self._parcel) for pair in behind.items())
-                )
+                parcel = await loop.run_in_executor(self._publisher, self._publish, version, weights)
+                replies = await asyncio.gather(*(self._deliver(*pair, parcel) for pair in behind.items()))
                 refusals = {index: reply for index, reply in zip(behind, replies, strict=True) if reply}
                 if not (behind := {index: behind[index] for index in refusals}):
                     return
@@ -73,10 +69,15 @@ class SupervisedFleet(Fleet):
                 self._warn(f"{self._name} {index} refused version {version} of the weights: {refusal}")
         raise RunError(f"Version {version} of the weights did not arrive whole: {refusal}")
 
+    def _publish(self, version: int, weights: NamedWeights) -> Parcel:
+        """The parcel is noted on this thread, because the old one is void even if the caller has left."""
+        self._parcel = self._transport.publish(version, weights)
+        return self._parcel
+
     async def _deliver(self, index: int, process: EngineProcess, parcel: Parcel) -> str | None:
         """Why the engine refused the parcel, if it did."""
         try:
-            pause_s = await process.client.send_weights(parcel)
+            pause_s = await process.send_weights(parcel)
             self.pause_s = max(self.pause_s, pause_s)
         except EngineLost as error:
             self._lose(index, error)
@@ -114,7 +115,7 @@ class SupervisedFleet(Fleet):
             info = await process.client.info()
             async with self._delivering:
                 if self._parcel:
-                    await process.client.send_weights(self._parcel)
+                    await process.send_weights(self._parcel)
                 self._processes[index], self._engines[index] = process, process.client
                 self.router.open(index, Room(info.max_running_requests, info.cache_tokens))
         except (EngineLost, ValueError) as error:

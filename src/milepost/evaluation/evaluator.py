@@ -62,8 +62,6 @@ class Evaluator:
         if not self._has_started:
             self._has_started = True
             self._skip_interrupted(step)
-            if any(row["step"] == step for row in self._report.earlier):
-                return
         if self._is_due(step):
             await self._start(step)
 
@@ -74,8 +72,7 @@ class Evaluator:
             self._collect_ended()
 
     def _is_due(self, step: int) -> bool:
-        every = self._config.every
-        return step in (0, self._steps) or (every is not None and step % every == 0)
+        return self._config.is_due(step, self._steps)
 
     async def _start(self, step: int) -> None:
         try:

@@ -18,6 +18,8 @@ class ModelFiles:
         self.name = name
         if Path(name, "final", CONFIG).is_file() and not Path(name, CONFIG).exists():
             raise self.refusal(f"it is a run's folder, whose model is {Path(name, 'final')}")
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise self.refusal("it is not a folder")
         self.folder = self._require(CONFIG).parent
         """For a hub model, it holds what has been downloaded so far."""
 

@@ -1,13 +1,13 @@
 """A step's line in `metrics.jsonl`, and the warnings that it calls for."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from statistics import fmean, pstdev
 
 import numpy as np
 
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import Episode, Group
+from milepost.trace import Episode
 
 Metrics = dict[str, float | int | None]
 
@@ -24,8 +24,8 @@ def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     }
 
 
-def step_warnings(groups: Sequence[Group], lesson: Lesson, metrics: Metrics, exact: bool) -> Iterator[str]:
-    scores = [episode.score for group in groups for episode in group.episodes]
+def step_warnings(batch: Batch, lesson: Lesson, metrics: Metrics, exact: bool) -> Iterator[str]:
+    scores = batch.scores
     if failures := [score.failure for score in scores if score.failure]:
         cause = failures[0].strip().splitlines()[-1]
         yield f"the reward failed on {len(failures)} of {len(scores)} episodes, left unscored. First: {cause}"
@@ -48,10 +48,10 @@ def _rewards(batch: Batch, episodes: list[Episode]) -> Metrics:
     names = sorted({name for score in scores for name in score.parts})
     return {
         "reward/mean": _mean(rewards),
-        "reward/mean_unfiltered": _mean(batch.rewards),
+        "reward/mean_unfiltered": _mean(score.reward for score in batch.scores if score.reward is not None),
         "reward/std": pstdev(rewards) if rewards else None,
-        "reward/unscored": len(scores) - len(rewards),
-        "reward/failed": sum(score.failure is not None for score in scores),
+        "reward/unscored": sum(score.reward is None for score in batch.scores),
+        "reward/failed": sum(score.failure is not None for score in batch.scores),
         "reward/flat_groups": fmean(group.is_flat for group in batch.groups),
         **{f"reward/part/{name}": _mean(s.parts[name] for s in scores if name in s.parts) for name in names},
     }

@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
@@ -39,7 +40,8 @@ class Progress:
 
     def __exit__(self, *exception: object) -> None:
         if not self._status.disable:
-            self._status.stop()
+            with suppress(OSError):  # The terminal may have closed.
+                self._status.stop()
 
     def note(self, text: str) -> None:
         print_text(text, sys.stdout)

@@ -26,8 +26,10 @@ class Recorder:
         self.progress.phase(part)
         self._step_began = self._step_began or self._fleet.router.activity()
         began = time.monotonic()
-        yield
-        self._times[f"time/{part}"] = time.monotonic() - began
+        try:
+            yield
+        finally:
+            self._times[f"time/{part}"] = time.monotonic() - began
 
     def step(self, step: int, batch: Batch, lesson: Lesson) -> None:
         self.folder.write_samples(step, batch.groups, lesson.advantages)
@@ -39,7 +41,7 @@ class Recorder:
         metrics |= self._end_timing()
         self.folder.write_metrics(metrics)
         self.progress.step(metrics)
-        for warning in step_warnings(batch.groups, lesson, metrics, self._exact):
+        for warning in step_warnings(batch, lesson, metrics, self._exact):
             self.progress.warn(f"step {step}: {warning}")
         if not lesson.has_learnt and lesson.shares and metrics["reward/flat_groups"] == 1:
             self.progress.warn(

@@ -77,9 +77,12 @@ class RunFolder:
             # These go first, so that no model stays in use without the rows that led to it.
             self._set_aside_models_after(step)
             cut_rows(self._metrics, step, self._superseded)
-            cut_rows(self._evals, step - 1, self._superseded)
+            is_measured_again = not step or (config.eval and config.eval.is_due(step, config.run.steps))
+            cut_rows(self._evals, step - 1 if is_measured_again else step, self._superseded)
             self._remove_leftovers_after(step)
-            atomic.write_file(self.config_file, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+            settings = config.model_dump(exclude_none=True)
+            settings["run"]["dir"] = "."  # So that a copy's config resumes the copy.
+            atomic.write_file(self.config_file, tomli_w.dumps(settings).encode())
         self.has_begun = True
 
     def write_metrics(self, metrics: Mapping[str, float | int | None]) -> None:

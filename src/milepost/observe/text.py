@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, TextIO
@@ -18,9 +19,18 @@ def printable(text: str) -> str:
 
 
 def print_text(text: str, stream: TextIO) -> None:
-    """Print and flush. What the stream's encoding lacks is spelled out too."""
+    """Print and flush. What the encoding lacks is spelled out too. Losing the reader is no failure."""
     encoding = stream.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError:
+        discard_output(stream)
+
+
+def discard_output(stream: TextIO) -> None:
+    """For a closed pipe or terminal. Python flushes once more as it exits, and would complain then."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:

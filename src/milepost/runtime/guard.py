@@ -16,7 +16,7 @@ from contextlib import suppress
 import psutil
 
 _POLL_S = 0.05
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def guard(owner_pid: int, kept_fds: list[int], command: list[str]) -> int:
@@ -26,7 +26,9 @@ def guard(owner_pid: int, kept_fds: list[int], command: list[str]) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=kept_fds, process_group=0)
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=kept_fds, process_group=0, preexec_fn=_die_with_guard
+        )
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
@@ -40,6 +42,12 @@ def guard(owner_pid: int, kept_fds: list[int], command: list[str]) -> int:
         return 128 + signal.SIGKILL
     finally:
         _end_descendants(group=child.pid)
+
+
+def _die_with_guard() -> None:
+    """Whoever means to kill the command may pick its guard, whose command line holds the same words."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def _reap(child_pid: int) -> int | None:

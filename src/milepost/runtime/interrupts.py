@@ -1,4 +1,4 @@
-"""Runs a coroutine that SIGINT and SIGTERM cancel, but only where it can stop with its state whole."""
+"""Runs a coroutine that signals stop, but only at the waits where its state is whole."""
 
 import asyncio
 import os
@@ -8,8 +8,9 @@ import time
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _REPEAT_S = 1.0
 """A signal that follows sooner is the same one, forwarded by a wrapper such as `timeout`."""
 _SHOW_CURSOR = b"\x1b[?25h"
@@ -20,22 +21,17 @@ class Interrupts:
         self.received: signal.Signals | None = None
         self._received_at = 0.0
         self._in_notebook = _inside_event_loop()
-        self._task: asyncio.Task[None] | None = None
-        self._deferring = False
+        self._waiting: asyncio.Task[Any] | None = None
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Returns also when a signal stopped the work: see `received`."""
 
         async def watched() -> None:
-            self._task = asyncio.current_task()
-            self._stop()
             try:
                 await work
             except asyncio.CancelledError:
                 if not self.received:
                     raise
-            finally:
-                self._task = None
 
         with self._handling():
             if self._in_notebook:  # Its thread already has an event loop, and allows no second.
@@ -44,29 +40,27 @@ class Interrupts:
             else:
                 asyncio.run(watched())
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """A signal that arrives in this block takes effect at its end."""
-        self._deferring = True
+    async def stoppable(self, wait: Coroutine[Any, Any, T]) -> T:
+        """A signal cancels this wait, or else the next. All between two of them runs to its end."""
+        self._waiting = asyncio.current_task()
         try:
-            yield
+            if self.received:
+                wait.close()
+                raise asyncio.CancelledError
+            return await wait
         finally:
-            self._deferring = False
-        if self.received and self._task:
-            self._task = None
-            raise asyncio.CancelledError
+            self._waiting = None
 
     def _stop(self) -> None:
-        if self.received and self._task and not self._deferring:
-            self._task.cancel()
-            self._task = None  # Its clean-up is not cancelled in turn.
+        if self._waiting:
+            self._waiting.cancel()
 
     def _handle(self, number: int, _: object) -> None:
         if not self.received:
             self.received, self._received_at = signal.Signals(number), time.monotonic()
             with suppress(OSError):
-                os.write(2, b"\nStopping once the step under way is done. Ctrl-C again stops at once.\n")
-            if task := self._task:
+                os.write(2, b"\nStopping once the step under way is done. A later Ctrl-C stops at once.\n")
+            if task := self._waiting:
                 task.get_loop().call_soon_threadsafe(self._stop)
         elif (
             number == signal.SIGINT
@@ -82,8 +76,10 @@ class Interrupts:
     @contextmanager
     def _handling(self) -> Iterator[None]:
         may_handle = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if may_handle else ()
-        earlier = {number: signal.signal(number, self._handle) for number in numbers}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        earlier = {number: signal.signal(number, self._handle) for number in numbers if may_handle}
         try:
             yield
         finally:

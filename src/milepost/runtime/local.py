@@ -53,6 +53,7 @@ class LocalProcess:
         if self._guard.stdin and not self._guard.stdin.closed:
             self._guard.communicate(b"end")
         status = self._guard.wait()
+        status = status if status >= 0 else 128 - status  # The guard itself was killed.
         if status - 128 in signal.valid_signals():
             return f"signal {status - 128} ({signal.strsignal(status - 128)})"
         return f"exit status {status}"

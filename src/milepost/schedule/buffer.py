@@ -34,6 +34,8 @@ class Buffer:
         """
         batch, spare = held[: self.batch_size], held[self.batch_size :]
         if running and self.config.on_stale == "wait":
+            if version - min(running) >= self.config.max_staleness:
+                return ()  # The usual reason to wait, found without sorting.
             # The rest must fit into the following steps, oldest first, each before its own limit.
             for place, began in enumerate(sorted([*running, *(group.version for group in spare)])):
                 if version + 1 + place // self.batch_size - began > self.config.max_staleness:

@@ -1,13 +1,17 @@
 """Where every prompt is: owed, running, held or done. A state machine with no clock and no engine."""
 
 import heapq
+from bisect import insort
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, get_args
 
 from milepost.config import ScheduleConfig
 from milepost.errors import RunError
+from milepost.runtime.tracebacks import user_traceback
 from milepost.schedule.buffer import Buffer, Verdict
-from milepost.trace import Group
+from milepost.trace import Group, Score
 
 
 class Ticket(NamedTuple):
@@ -23,9 +27,19 @@ class Batch(NamedTuple):
     running: int
     """Groups left finished, and unfinished, as this batch was taken."""
     verdicts: Counter[Verdict]
-    """Since the batch before."""
-    rewards: list[float]
-    """Of all the groups that finished since the batch before, whatever became of them."""
+    refused: list[Score]
+    """Of the episodes that the buffer did not keep as they finished. Both count from the batch before."""
+
+    @property
+    def scores(self) -> list[Score]:
+        """Of its episodes, and of those that they replaced."""
+        return [episode.score for group in self.groups for episode in group.episodes] + self.refused
+
+
+class _Held(NamedTuple):
+    version: int
+    ticket: Ticket
+    group: Group
 
 
 class Ledger:
@@ -41,9 +55,10 @@ class Ledger:
         """A heap of those to be sampled again. They go before new prompts."""
         self._running: dict[Ticket, int] = {}
         """With the version at which each began."""
-        self._held: dict[Ticket, Group] = {}
+        self._held: list[_Held] = []
+        """Oldest first."""
         self._verdicts: Counter[Verdict] = Counter()
-        self._rewards: list[float] = []
+        self._refused: list[Score] = []
 
     def advance(self, version: int) -> list[Ticket]:
         """Trainer and engines now hold this version. Returns the running groups that it makes too old."""
@@ -51,10 +66,11 @@ class Ledger:
         self._allowance = min(self._config.max_staleness + 1, self._steps - version) * self._batch_size
         oldest = version - self._config.max_staleness
         overdue = [ticket for ticket, began in self._running.items() if began < oldest]
-        for ticket in overdue + [ticket for ticket, group in self._held.items() if group.version < oldest]:
-            self._running.pop(ticket, None)
-            self._held.pop(ticket, None)
+        for ticket in overdue:
+            del self._running[ticket]
             self._settle(ticket, "stale")
+        while self._held and self._held[0].version < oldest:
+            self._settle(self._held.pop(0).ticket, "stale")
         return overdue
 
     def upcoming(self) -> Ticket | None:
@@ -73,13 +89,15 @@ class Ledger:
         self._running[ticket] = self._version
 
     def finish(self, ticket: Ticket, group: Group) -> Verdict:
-        verdict = self._buffer.judge(group, max(0, self._version - group.version))
+        with self._asking("judge"):
+            verdict = self._buffer.judge(group, max(0, self._version - group.version))
         if verdict not in get_args(Verdict):
             raise self._misuse(f"judge returned {verdict!r}. It must return one of {get_args(Verdict)}")
         del self._running[ticket]
-        self._rewards += group.rewards
         if verdict == "keep":
-            self._held[ticket] = group
+            insort(self._held, _Held(group.version, ticket, group))
+        else:
+            self._refused += [episode.score for episode in group.episodes]
         self._settle(ticket, verdict)
         return verdict
 
@@ -87,22 +105,23 @@ class Ledger:
         """The next batch, if it is ready. Its prompts then count as done."""
         if len(self._held) < self._batch_size:
             return None
-        oldest_first = sorted(self._held, key=lambda ticket: (self._held[ticket].version, ticket))
-        held = [self._held[ticket] for ticket in oldest_first]
-        chosen = list(self._buffer.choose(held, list(self._running.values()), self._version) or ())
+        held = [entry.group for entry in self._held]
+        with self._asking("choose"):
+            chosen = list(self._buffer.choose(held, list(self._running.values()), self._version) or ())
         if not chosen:
             if self._running or self.upcoming():
                 return None
             raise self._misuse("choose returned no batch, though no further group can arrive")
         identities = set(map(id, chosen))
-        tickets = sorted(ticket for ticket, group in self._held.items() if id(group) in identities)
-        if not len(tickets) == len(chosen) == self._batch_size:
+        taken = {entry.ticket: entry.group for entry in self._held if id(entry.group) in identities}
+        if not len(taken) == len(chosen) == self._batch_size:
             raise self._misuse(f"choose must return {self._batch_size} different held groups, or none")
 
-        groups = [self._held.pop(ticket) for ticket in tickets]
+        groups = [taken[ticket] for ticket in sorted(taken)]
+        self._held = [entry for entry in self._held if entry.ticket not in taken]
         self._allowance -= self._batch_size
-        batch = Batch(groups, len(self._held), len(self._running), self._verdicts, self._rewards)
-        self._verdicts, self._rewards = Counter(), []
+        batch = Batch(groups, len(self._held), len(self._running), self._verdicts, self._refused)
+        self._verdicts, self._refused = Counter(), []
         return batch
 
     def describe(self) -> str:
@@ -110,7 +129,10 @@ class Ledger:
 
     def state(self) -> dict[str, Any]:
         """Only prompts are saved. Whatever was running or held is sampled again after a resume."""
-        return {"position": self._position, "owed": sorted([*self._owed, *self._running, *self._held])}
+        return {
+            "position": self._position,
+            "owed": sorted([*self._owed, *self._running, *(h.ticket for h in self._held)]),
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._position, self._owed = state["position"], sorted(Ticket(*ticket) for ticket in state["owed"])
@@ -120,5 +142,12 @@ class Ledger:
         if verdict == "retry" or (verdict == "stale" and self._config.on_stale != "discard"):
             heapq.heappush(self._owed, Ticket(ticket.position, ticket.attempt + 1))
 
+    @contextmanager
+    def _asking(self, method: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self._misuse(f"{method} failed:\n{user_traceback(error)}") from error
+
     def _misuse(self, complaint: str) -> RunError:
-        return RunError(f"schedule.buffer: {type(self._buffer).__name__}.{complaint}.")
+        return RunError(f"schedule.buffer: {type(self._buffer).__name__}.{complaint}")

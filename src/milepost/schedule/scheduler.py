@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from milepost.runtime.waiting import Changes, cancel_all
+from milepost.schedule.buffer import Verdict
 from milepost.schedule.ledger import Batch, Ledger, Ticket
 from milepost.schedule.refusals import Refusals
 from milepost.schedule.rollout import Rollout
@@ -32,6 +33,9 @@ class Scheduler:
         self._changes = Changes()
         self._paused = False
         self._groups: dict[Ticket, asyncio.Task[Group]] = {}
+        self._unwatched: dict[Ticket, tuple[Group, Verdict] | None] = {}
+        """In the order of admission, with the outcome of those that have finished."""
+        self._state = self._snapshot()
 
     async def __aenter__(self) -> Self:
         self._admission = asyncio.create_task(self._admit())
@@ -46,13 +50,16 @@ class Scheduler:
         self._changes.check()
         for ticket in self._ledger.advance(version):
             self._groups.pop(ticket).cancel()
+            del self._unwatched[ticket]
         self._changes.notify()
 
         def ready() -> Batch | None:
             report(f"rolling out: {self._ledger.describe()}")
             return self._ledger.take()
 
-        return await self._changes.until(ready)
+        batch = await self._changes.until(ready)
+        self._state = self._snapshot()
+        return batch
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -65,11 +72,16 @@ class Scheduler:
             self._changes.notify()
 
     def state(self) -> dict[str, Any]:
-        return {"ledger": self._ledger.state(), "reply_lengths": self._rollout.lengths.state()}
+        """As of the latest batch, so that a stop in the middle of a rollout leaves no trace in it."""
+        return self._state
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._ledger.load_state(state["ledger"])
         self._rollout.lengths.load_state(state["reply_lengths"])
+        self._state = state
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {"ledger": self._ledger.state(), "reply_lengths": self._rollout.lengths.state()}
 
     def _upcoming(self) -> Ticket | None:
         return None if self._paused else self._ledger.upcoming()
@@ -83,6 +95,7 @@ class Scheduler:
                 await self._rollout.vacancy(prompt)
                 if ticket == self._upcoming():
                     self._ledger.admit(ticket)
+                    self._unwatched[ticket] = None
                     self._groups[ticket] = self._rollout.start(epoch, prompt, ticket.attempt)
                     self._groups[ticket].add_done_callback(partial(self._finish, ticket))
 
@@ -92,9 +105,16 @@ class Scheduler:
                 return
             group = task.result()
             if self._groups.pop(ticket, None):  # Unless it was given up just as it finished.
-                self._health.note(episode.score for episode in group.episodes)
-                self._refusals.note(group, self._ledger.finish(ticket, group))
+                self._unwatched[ticket] = group, self._ledger.finish(ticket, group)
+                self._watch()
                 self._changes.notify()
+
+    def _watch(self) -> None:
+        """Not in the order of finishing, where failures and easy prompts bunch up and look like a streak."""
+        while outcome := next(iter(self._unwatched.values()), None):
+            del self._unwatched[next(iter(self._unwatched))]
+            self._health.note(episode.score for episode in outcome[0].episodes)
+            self._refusals.note(*outcome)
 
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:

@@ -30,9 +30,13 @@ class DeviceTrainer:
         config: TrainConfig,
         steps: int,
         keep_reference: bool = False,
+        reserved_bytes: int = 0,
     ) -> None:
-        """Takes over `masters`, an fp32 model, and computes in `dtype`, for a run of so many `steps`."""
-        self._config = config
+        """Takes over `masters`, an fp32 model, and computes in `dtype`, for a run of so many `steps`.
+
+        `reserved_bytes` will still look free when micro-batches are sized, but are another's.
+        """
+        self._config, self._reserved_bytes = config, reserved_bytes
         self.model = masters if dtype == masters.dtype else masters.copy(dtype)
         self.optimizer = Optimizer(
             list(self.model.parameters()), [p.detach() for p in masters.parameters()], config, steps
@@ -52,7 +56,7 @@ class DeviceTrainer:
     @cached_property
     def _planned_budget(self) -> Budget:
         """Measured at first use, when an engine on the same device has taken its share."""
-        return plan_budget(self.model, self._config, free_bytes(self.model.device))
+        return plan_budget(self.model, self._config, free_bytes(self.model.device) - self._reserved_bytes)
 
     @torch.no_grad()
     def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> Tensor:

@@ -86,7 +86,7 @@ def test_an_inherited_server_that_cannot_start_exits_with_a_plain_message(tiny, 
         monkeypatch.setenv("MILEPOST_TOKEN", token)
         serve_inherited(socket.create_server(("127.0.0.1", 0)).detach(), settings.model_dump_json())
 
-    def run_out_of_memory(*_):
+    def run_out_of_memory(*_, **__):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(loading, "NativeEngine", run_out_of_memory)

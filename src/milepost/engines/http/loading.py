@@ -32,7 +32,7 @@ class ServedModel:
             self.decoder = Decoder(self.architecture, kernels, dtype, device)
             self.pretrained.load_into(self.decoder)
             config = rollout.model_copy(update={"kv_cache_tokens": cache_tokens})
-            self.engine = NativeEngine(self.decoder, config, self.pretrained.decode)
+            self.engine = NativeEngine(self.decoder, config, self.pretrained.decode, serving=True)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 "The GPU ran out of memory as the engine started. "

@@ -1,6 +1,7 @@
 """The native engine's face: requests in, completions out, one forward pass at a time."""
 
 import asyncio
+import time
 from contextlib import nullcontext
 from typing import Literal
 
@@ -19,6 +20,9 @@ from milepost.models import Architecture, Decoder, NamedWeights
 from milepost.trace import Finish
 
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
+_PASS_S_PER_TURN = 0.002
+"""An idle turn takes about a hundredth of this."""
+_MAX_SPARE_TURNS = 32
 _CACHE_SHARE_OF_FREE_MEMORY = 0.85
 """Unless the cache's size is given. The rest is for a forward pass."""
 
@@ -26,8 +30,12 @@ _CACHE_SHARE_OF_FREE_MEMORY = 0.85
 class NativeEngine:
     """Runs on its caller's event loop, so whatever else runs there falls between two forward passes."""
 
-    def __init__(self, model: Decoder, config: RolloutConfig, decode: Decode) -> None:
-        """The model becomes the engine's own, as version 0. `decode` serves stop strings."""
+    def __init__(self, model: Decoder, config: RolloutConfig, decode: Decode, serving: bool = False) -> None:
+        """The model becomes the engine's own, as version 0. `decode` serves stop strings.
+
+        An HTTP call takes many turns of the event loop, so when `serving`, a slow pass is followed by more.
+        """
+        self._serving = serving
         self._model, self._decode = model, decode
         self._keeps_context = config.kv_on_update == "keep"
         room_bytes = int(free_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY)
@@ -108,16 +116,22 @@ class NativeEngine:
         if not len(prompt) or prompt.min() < 0 or prompt.max() >= shape.vocab_size:
             raise ValueError(f"request {request.id} needs a prompt of ids from 0 to {shape.vocab_size - 1}")
         if not 0 < sampling.max_new_tokens <= shape.context_tokens - len(prompt):
-            raise ValueError(f"request {request.id} does not fit a context of {shape.context_tokens} tokens")
+            raise ValueError(
+                f"request {request.id} does not fit a context of {shape.context_tokens} tokens: its prompt "
+                f"has {len(prompt)}, and max_new_tokens is {sampling.max_new_tokens}"
+            )
         if (sampling.top_k or 0) > MAX_KEPT_TOKENS:
             raise ValueError(f"request {request.id} has a top_k above {MAX_KEPT_TOKENS}")
 
     async def _drive(self) -> None:
         try:
             while self._requests and not self.fault:
+                began = time.monotonic()
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                     self._step()
-                await asyncio.sleep(0)
+                spare_turns = int((time.monotonic() - began) / _PASS_S_PER_TURN) if self._serving else 0
+                for _ in range(1 + min(spare_turns, _MAX_SPARE_TURNS)):
+                    await asyncio.sleep(0)
         except Exception as error:
             self._crash = self.fault = error  # The cache may name pages that were never written.
             for sequence, result in self._requests.values():

@@ -19,6 +19,9 @@ def check_external(config: EvalConfig) -> None:
             f"eval.command: {program!r} is not found, or is not executable. Give the program and each "
             "argument as separate strings, and start a path from the config's folder with ./"
         )
+    for script in map(Path, config.command):
+        if script.is_absolute() and script.suffix in (".py", ".sh") and not script.exists():
+            raise InputError(f"eval.command: there is no file {script}.")
 
 
 def _check_function(setting: str) -> None:
