@@ -9,7 +9,7 @@ import torch
 
 from milepost.config import MAX_KEPT_TOKENS, RolloutConfig
 from milepost.engines.native.pages import PAGE_TOKENS, PagePool, pages_for
-from milepost.engines.native.runner import STREAM_PRIORITY, Runner, cache_bytes_per_token
+from milepost.engines.native.runner import Runner, cache_bytes_per_token
 from milepost.engines.native.sampler import draw_tokens
 from milepost.engines.native.scheduler import Scheduler
 from milepost.engines.native.sequence import Decode, Sequence
@@ -46,9 +46,8 @@ class NativeEngine:
         )
         with torch.no_grad():
             self._runner = Runner(model, pages, config.max_running_requests)
-        # On a stream of its own, a pass does not queue behind a trainer's kernels.
-        on_gpu = model.device.type == "cuda"
-        self._stream = torch.cuda.Stream(model.device, STREAM_PRIORITY) if on_gpu else None
+        # On a stream of its own, a pass does not queue behind all of a trainer's kernels.
+        self._stream = torch.cuda.Stream(model.device) if model.device.type == "cuda" else None
         self._wait_for_caller()
         self._requests: dict[str, tuple[Sequence, asyncio.Future[Completion]]] = {}
         self._driver: asyncio.Task[None] | None = None

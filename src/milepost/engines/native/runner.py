@@ -13,8 +13,6 @@ from milepost.engines.native.scheduler import Batch, Chunk
 from milepost.kernels import Attention, ReplannedAttention, Segments, starts_of
 from milepost.models import Architecture, Decoder
 
-STREAM_PRIORITY = -1
-"""Above a trainer's: a pass is short, and every running request waits for it."""
 _GRAPHED_PREFILL_ROWS = 512
 """A short prefill beside the running sequences is bound by kernel launches too, so it also gets a graph."""
 
@@ -46,7 +44,7 @@ class Runner:
         self._graphs: dict[int, _Graph] = {}
         if model.device.type == "cuda":
             gc.collect()  # Collecting an earlier engine's graphs in mid-capture would spoil the capture.
-            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(priority=STREAM_PRIORITY)
+            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             sizes = {_graph_rows(rows + 1) for rows in range(max_running + _GRAPHED_PREFILL_ROWS)}
             for rows in sorted(sizes, reverse=True):  # The rest then fit in the memory of the first.
                 table_pages = min(rows, max_running) * pages_for(shape.context_tokens) + 1

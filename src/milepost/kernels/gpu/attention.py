@@ -50,7 +50,8 @@ class TiledAttention:
             segments.first_positions[owners] + skipped,
             segments.table_starts[owners],
         )
-        return np.stack(columns, axis=1, dtype=np.int32)
+        # Longest first: a tile walks its keys alone, and one that starts late ends long after all the rest.
+        return np.stack(columns, axis=1, dtype=np.int32)[np.argsort(-columns[2], kind="stable")]
 
     def __call__(self, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
         result: Tensor = _Attend.apply(queries, keys_values, self, window or _NO_WINDOW)
@@ -75,7 +76,7 @@ class _Attend(torch.autograd.Function):
             "LANES": max(16, triton.next_power_of_2(dim)),
             "ROWS": plan.tile_rows,
         }
-        attention_kernels.attend[(len(plan.tiles), heads // plan.group)](
+        attention_kernels.attend[(len(plan.tiles) * (heads // plan.group),)](
             queries, keys_values, result, normalizers, plan.tiles, plan.table, plan.page_bits,
             KEYS=_KEYS, **ctx.shared, **_fitted(_FORWARD, queries),
         )  # fmt: skip
@@ -89,7 +90,7 @@ class _Attend(torch.autograd.Function):
         result_grad = result_grad.contiguous()
         query_grad, key_value_grad = torch.empty_like(result), keys_values.new_empty(keys_values.shape)
         baselines = torch.empty_like(normalizers)
-        attention_kernels.query_gradient[(len(plan.tiles), key_heads)](
+        attention_kernels.query_gradient[(len(plan.tiles) * key_heads,)](
             queries, keys_values, result, normalizers, result_grad, baselines, query_grad,
             plan.tiles, plan.table, plan.page_bits,
             KEYS=_KEYS, **ctx.shared, **_fitted(_QUERY_GRADIENT, queries),

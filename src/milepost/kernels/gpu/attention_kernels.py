@@ -26,12 +26,17 @@ def _store_heads(tensor, offsets, heads, live, DIM: tl.constexpr):
 
 
 @triton.jit
-def _open_tile(tiles, window, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """This program's rows, heads and positions, and the range of keys that they may see."""
-    tile = tiles + 4 * tl.program_id(0)
+def _open_tile(
+    tiles, window, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr
+):  # fmt: skip
+    """This program's rows, heads and positions, and the range of keys that they may see.
+
+    Programs start roughly in order, so all heads of the first and longest tile come before any other.
+    """
+    tile = tiles + 4 * (tl.program_id(0) // KEY_HEADS)
     first_row, tokens, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     token = tl.arange(0, ROWS) // GROUP
-    head = tl.program_id(1) * GROUP + tl.arange(0, ROWS) % GROUP
+    head = tl.program_id(0) % KEY_HEADS * GROUP + tl.arange(0, ROWS) % GROUP
     first_key = tl.maximum(first_position - window + 1, 0) // KEYS * KEYS
     row, position = (first_row + token).to(tl.int64), first_position + tl.minimum(token, tokens - 1)
     return row, head, position, token < tokens, tl.load(tile + 3), first_key, first_position + tokens
@@ -50,7 +55,7 @@ def _load_keys_values(
 ):  # fmt: skip
     live = key < key_end
     slot = (page << page_bits) + (key & ((1 << page_bits) - 1))
-    offsets = slot.to(tl.int64) * slot_stride + tl.program_id(1) * DIM
+    offsets = slot.to(tl.int64) * slot_stride + tl.program_id(0) % KEY_HEADS * DIM
     k = _load_heads(keys_values, offsets, live, DIM, LANES)
     return k, _load_heads(keys_values + KEY_HEADS * DIM, offsets, live, DIM, LANES)
 
@@ -70,7 +75,9 @@ def attend(
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    row, head, position, live, table_start, first_key, key_end = _open_tile(tiles, window, GROUP, ROWS, KEYS)
+    row, head, position, live, table_start, first_key, key_end = _open_tile(
+        tiles, window, KEY_HEADS, GROUP, ROWS, KEYS
+    )
     q = _load_heads(queries, row * query_stride + head * DIM, live, DIM, LANES)
     top, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, LANES), tl.float32)
@@ -100,7 +107,9 @@ def query_gradient(
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Also stores each row's `result . result_grad`, the baseline that `key_value_gradient` subtracts."""
-    row, head, position, live, table_start, first_key, key_end = _open_tile(tiles, window, GROUP, ROWS, KEYS)
+    row, head, position, live, table_start, first_key, key_end = _open_tile(
+        tiles, window, KEY_HEADS, GROUP, ROWS, KEYS
+    )
     at = row * (KEY_HEADS * GROUP) + head
     q = _load_heads(queries, row * query_stride + head * DIM, live, DIM, LANES)
     dy = _load_heads(result_grad, at * DIM, live, DIM, LANES)
