@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -55,7 +56,7 @@ def test_a_signal_saves_and_stops_and_the_same_call_resumes_bit_for_bit(
 
 def test_a_signal_in_the_middle_of_a_rollout_leaves_no_trace(config, monkeypatch):
     recipe = [*RECIPE, "rollout.kv_cache_tokens=400", "rollout.max_new_tokens=30", "run.steps=3"]
-    recipe.append(f"rollout.stop_tokens={list(range(200, 215))}")
+    recipe += [f"rollout.stop_tokens={list(range(200, 215))}", "checkpoint.every=1", "checkpoint.keep=3"]
     unbroken, replies, add = run_elsewhere(config, recipe), itertools.count(), ReplyLengths.add
 
     def add_and_signal(lengths, tokens):
@@ -65,8 +66,13 @@ def test_a_signal_in_the_middle_of_a_rollout_leaves_no_trace(config, monkeypatch
 
     monkeypatch.setattr(ReplyLengths, "add", add_and_signal)
     with pytest.raises(milepost.RunError, match="SIGHUP"):
-        milepost.train(config, recipe)
+        milepost.train(config, [*recipe, "checkpoint.every=9"])
     assert checkpoints(config) == ["step-000001"]
+    manifests = (
+        run / "checkpoints/step-000001/manifest.json" for run in (config.parent / "run", unbroken.path)
+    )
+    ours, theirs = (json.loads(manifest.read_text())["parts"] for manifest in manifests)
+    assert ours == theirs
     assert_same_run(Finished(milepost.train(config, recipe)), unbroken)
 
 
