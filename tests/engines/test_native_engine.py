@@ -150,17 +150,17 @@ def test_abort_returns_the_tokens_so_far_and_cancelling_frees_the_request(tiny):
     assert drawn(others) == drawn([whole, whole])
 
 
+async def update_halfway(engine, new):
+    running = asyncio.create_task(engine.generate(request(PROMPT, max_new_tokens=40)))
+    await after_passes(20)
+    await engine.update_weights(1, new.named_weights().items())
+    return await running
+
+
 def test_cached_pages_do_not_outlive_their_weights(tiny, tmp_path, device):
     old, new = load_decoder(tiny, device), load_decoder(save_model(tmp_path, seed=1), device)
     engine = make_engine(old)
-
-    async def update_in_flight():
-        running = asyncio.create_task(engine.generate(request(PROMPT, max_new_tokens=40)))
-        await after_passes(20)
-        await engine.update_weights(1, new.named_weights().items())
-        return await running
-
-    mixed = asyncio.run(update_in_flight())
+    mixed = asyncio.run(update_halfway(engine, new))
     assert mixed.sampled.versions.tolist() == [0] * 20 + [1] * 20
     fresh = make_engine(new)
     (rest,) = generate(fresh, [request([*PROMPT, *mixed.tokens[:20]], max_new_tokens=20)])
@@ -171,14 +171,7 @@ def test_cached_pages_do_not_outlive_their_weights(tiny, tmp_path, device):
 def test_a_kept_context_keeps_its_version_and_serves_no_other_request(tiny, tmp_path, device):
     old, new = load_decoder(tiny, device), load_decoder(save_model(tmp_path, seed=1), device)
     engine = make_engine(old, kv_on_update="keep")
-
-    async def update_in_flight():
-        running = asyncio.create_task(engine.generate(request(PROMPT, max_new_tokens=40)))
-        await after_passes(20)
-        await engine.update_weights(1, new.named_weights().items())
-        return await running
-
-    mixed = asyncio.run(update_in_flight())
+    mixed = asyncio.run(update_halfway(engine, new))
     assert mixed.sampled.versions.tolist() == [0] * 20 + [1] * 20
     assert mixed.sampled.context_versions.tolist() == [0] * 40
 

@@ -108,6 +108,19 @@ def test_the_correction_changes_nothing_on_policy(train, plain):
     assert all(same_weights(train(f"algorithm.correction={name}"), plain) for name in ("none", "mask"))
 
 
+def test_each_correction_acts_on_stale_tokens_at_the_configured_limit(train):
+    def stale_step(*settings):
+        row = train("schedule.max_staleness=1", *(f"algorithm.{setting}" for setting in settings)).metrics[1]
+        assert row["staleness/max"] == 1
+        return row
+
+    tight = "correction_limit=1.01"
+    assert stale_step(tight)["correction/weight"] < stale_step()["correction/weight"] != 1
+    assert stale_step("correction=none")["correction/weight"] == 1
+    strict, usual = stale_step("correction=mask", tight), stale_step("correction=mask")
+    assert strict["train/loss_tokens"] < usual["train/loss_tokens"] < usual["reply/tokens"]
+
+
 def test_the_filter_replaces_flat_groups_with_the_next_prompts(train):
     reward = f"task.reward={REWARDS}:flat_on_odd_prompts"
     unfiltered = train(reward, "run.steps=5", prompts=PROMPTS)
