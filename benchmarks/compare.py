@@ -30,6 +30,8 @@ def compare(config, overrides, folder, peer_steps, peer_variants):
         f"{part} {_steady([m[f'time/{part}'] for m in metrics]):.2f} s" for part in ("rollout", "train")
     )
     lines = [_describe("Milepost", steps, took), f"  {parts}; logprob_gap/max {gap} over {tokens} tokens"]
+    if peer_steps:
+        print(*lines, sep="\n", flush=True)  # A peer may take long, or fail.
 
     for name, arguments in peer_variants.items() if peer_steps else ():
         took = run_module(
