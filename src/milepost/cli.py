@@ -97,12 +97,22 @@ def export(
     run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run's folder.")],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the model.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="The newest unless given.")] = None,
+    merge: Annotated[
+        str | None, typer.Option(metavar="fp32|bf16", help="Add an adapter to its base, in this precision.")
+    ] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face model folder."""
+    """Write a checkpoint as a Hugging Face model folder, or as a PEFT adapter."""
     with _reporting_failures():
+        if merge not in (None, "fp32", "bf16"):
+            raise InputError(f"--merge is {merge!r}, but must be fp32 or bf16.")
         from milepost.checkpoints import export_run
+        from milepost.hardware import DTYPES
 
-        step = export_run(run_dir, out, step, warn=lambda text: print_text(f"warning: {text}", sys.stderr))
+        def warn(text: str) -> None:
+            print_text(f"warning: {text}", sys.stderr)
+
+        step = export_run(run_dir, out, step, warn, DTYPES[merge] if merge else None, trust_remote_code)
         print_text(f"The model of step {step} is in {out}", sys.stdout)
 
 

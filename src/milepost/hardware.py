@@ -19,6 +19,8 @@ _INLINE_COPY_BYTES = 2**16
 """CUDA takes a copy this small at once, from any memory, and pinning it would only cost time."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
 
 def choose_device(config: ModelConfig) -> torch.device:
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
@@ -42,7 +44,7 @@ def make_current(device: torch.device) -> None:
 def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if config.precision == "auto":
         return torch.bfloat16 if has_bf16(device.type) else torch.float32
-    return {"bf16": torch.bfloat16, "fp32": torch.float32}[config.precision]
+    return DTYPES[config.precision]
 
 
 @functools.cache

@@ -34,6 +34,7 @@ FIXED = {
     "entropy_coef length_penalty length_penalty_share correction correction_limit",
     "train": "backend lr warmup_steps lr_schedule betas weight_decay max_grad_norm updates_per_step "
     "replay_routing freeze_experts",
+    "lora": "rank alpha targets",
 }
 
 

@@ -12,6 +12,7 @@ from milepost.engines import Request, Sampling
 from milepost.engines.native import NativeEngine
 from milepost.kernels import Segments, select_kernels
 from milepost.models import Pretrained
+from milepost.models.lora.targets import adapted
 from milepost.models.model import as_preferred
 from milepost.trace import Sampled, Span, Trace
 from milepost.trainers import DeviceTrainer, SavedState
@@ -83,9 +84,16 @@ def load_reference(folder, device=CPU, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
 
 
-def load_decoder(folder, device=CPU, dtype=torch.float32, frozen_as=None):
+def load_decoder(folder, device=CPU, dtype=torch.float32, frozen_as=None, lora=None):
     pretrained = Pretrained(str(folder))
-    return pretrained.build(pretrained.architecture, select_kernels(device), dtype, device, True, frozen_as)
+    return pretrained.build(
+        adapted(pretrained, pretrained.architecture, lora),
+        select_kernels(device),
+        dtype,
+        device,
+        True,
+        frozen_as,
+    )
 
 
 @torch.no_grad()
@@ -98,9 +106,11 @@ def all_logits(model, tokens, route=as_preferred):
     return model.kernels.product(hidden, model.head)
 
 
-def make_trainer(folder, device=CPU, dtype=torch.float32, keep_reference=False, **settings):
+def make_trainer(folder, device=CPU, dtype=torch.float32, keep_reference=False, lora=None, **settings):
     config = TrainConfig(**{"warmup_steps": 0} | settings)
-    masters = load_decoder(folder, device, frozen_as=dtype if config.freeze_experts else None)
+    masters = load_decoder(
+        folder, device, frozen_as=dtype if config.freeze_experts or lora else None, lora=lora
+    )
     return DeviceTrainer(masters, dtype, config, 100, keep_reference)
 
 

@@ -6,6 +6,7 @@ import torch
 
 from milepost.config import ModelConfig, TrainConfig
 from milepost.models import Pretrained
+from milepost.models.lora.targets import adapted
 from milepost.runtime.machine import Machine
 from milepost.runtime.workers import Slot
 from milepost.trainers.fsdp import RankSettings, ShardedTrainer
@@ -13,12 +14,15 @@ from tests.support.models import CPU
 from tests.support.runs import workers_under
 
 
-def sharded_trainer(folder, logs, device=CPU, dtype=torch.float32, keep_reference=False, **settings):
+def sharded_trainer(
+    folder, logs, device=CPU, dtype=torch.float32, keep_reference=False, lora=None, **settings
+):
     """A context manager. On a GPU all its ranks share that one, over gloo."""
     train = TrainConfig(**{"ranks": 2, "warmup_steps": 0} | settings)
-    shape, model = Pretrained(str(folder)).architecture, ModelConfig(path=str(folder), device=device.type)
+    pretrained, model = Pretrained(str(folder)), ModelConfig(path=str(folder), device=device.type)
+    shape = adapted(pretrained, pretrained.architecture, lora)
     slots = [Slot(Machine(), (0,) if device.type == "cuda" else ())] * train.ranks
-    settings = RankSettings(model, train, 100, shape.context_tokens, dtype, keep_reference, 0)
+    settings = RankSettings(model, train, 100, shape.context_tokens, dtype, keep_reference, 0, lora)
     return ShardedTrainer(settings, shape, slots, torch.get_num_threads(), logs)
 
 

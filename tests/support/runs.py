@@ -176,7 +176,8 @@ class Finished:
         return read_lines(self.path / "evals.jsonl")
 
     def weights(self):
-        return load_file(self.path / "final/model.safetensors")
+        (file,) = self.path.glob("final/*model.safetensors")
+        return load_file(file)
 
     def assert_exact(self):
         assert set(self.column("logprob_gap/max")) == {0.0}

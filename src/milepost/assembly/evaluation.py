@@ -62,6 +62,7 @@ def build_sets(config: EvalConfig, seed: int, inputs: Inputs, fleet: Fleet, task
 
 def evaluate_model(config: Config) -> list[Result]:
     """Measures `model.path` on the held-out sets, or else on the training data."""
+    config = config.model_copy(update={"lora": None})  # A new adapter would change nothing.
     held_out = config.eval or EvalConfig(data={config.data.path.stem: config.data.path})
     if held_out.mode == "external":
         raise InputError(

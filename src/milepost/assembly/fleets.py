@@ -52,7 +52,11 @@ class FleetBuilder:
         launchers = [
             partial(
                 EngineProcess,
-                ServerSettings(model=self.config.model, rollout=self._settings(slot, most_episodes)),
+                ServerSettings(
+                    model=self.config.model,
+                    rollout=self._settings(slot, most_episodes),
+                    lora=self.config.lora,
+                ),
                 slot,
                 self.threads,
                 self._log(name, number),

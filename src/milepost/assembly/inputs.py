@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from milepost.checkpoints.model_folder import write_model
 from milepost.config import Config, DataConfig, RolloutConfig
 from milepost.content import images_in
 from milepost.data import Dataset, Skipped, describe_skipped, read_examples
@@ -12,6 +13,7 @@ from milepost.data.images import sign_of_an_image
 from milepost.engines import Sampling
 from milepost.errors import InputError
 from milepost.models import Pretrained
+from milepost.models.lora.targets import adapted
 from milepost.models.vision.processor import ImageProcessor
 from milepost.observe import Progress
 from milepost.observe.text import json_line
@@ -50,7 +52,8 @@ class Inputs:
         else:
             self.prompts = {d.path: _encode(d, pretrained, config.data, limit, progress) for d in datasets}
             context = _context_needed(config, list(self.prompts.values()), limit)
-        self.architecture = dataclasses.replace(pretrained.architecture, context_tokens=context)
+        shape = dataclasses.replace(pretrained.architecture, context_tokens=context)
+        self.architecture = adapted(pretrained, shape, config.lora, config.run.seed)
         variables = config.data.chat_template_args if config.data.chat_template else None
         codec = Codec(pretrained.tokenizer, variables, self.sampling.stop_tokens, self.architecture.vision)
         self.policy = Policy(codec, self.sampling, context, self.architecture.vocab_size)
@@ -61,8 +64,9 @@ class Inputs:
         return [each.example for each in used]
 
     def export(self, weights: Snapshot, folder: Path) -> dict[Path, str]:
-        self.pretrained.write_description(self.sampling.stop_tokens, weights.dtype, folder)
-        return weights.write(folder)
+        return write_model(
+            self.pretrained, self.architecture.adapter, self.sampling.stop_tokens, weights, folder
+        )
 
 
 def read_datasets(config: Config, paths: Sequence[Path], demonstrations: bool = False) -> list[Dataset]:

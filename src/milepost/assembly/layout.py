@@ -40,6 +40,8 @@ class Layout:
     evaluation: Site | None
     take_turns: bool
     cluster: Cluster | None = None
+    adapter_bytes: int = 0
+    """If there is an adapter, nothing else is sent."""
 
     @property
     def sites(self) -> list[Site]:
@@ -63,7 +65,8 @@ class Layout:
     def staging_bytes(self, weight_bytes: int) -> int:
         """What the transport takes on each rank's device, from the first update on."""
         staged_there = "cuda-ipc" if self.device.type == "cuda" else "shared-memory"
-        return weight_bytes // len(self.trainer) if self.rollout.transport == staged_there else 0
+        sent = self.adapter_bytes or weight_bytes
+        return sent // len(self.trainer) if self.rollout.transport == staged_there else 0
 
     def cache_bytes(self, weight_bytes: int, rank_bytes: int) -> dict[Slot, int]:
         """The most for each engine's cache, on each of its devices. A rank has yet to take `rank_bytes`."""

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from milepost.assembly.layout import Layout
-from milepost.config import Config, WeightsConfig
+from milepost.config import Config, TrainConfig, WeightsConfig
+from milepost.config.lora import LORA_LR
 from milepost.engines.sglang.entry import NO_SGLANG
 from milepost.errors import InputError
 from milepost.runtime.workers import Slot
@@ -40,8 +41,9 @@ def check_supervised_settings(config: Config, warn: Callable[[str], None]) -> No
     keys += [f"eval.{name}" for name in changed.get("eval", ()) if name in _OF_SAMPLED_EVALUATION]
     if idle := [key for key in keys if key not in _ALSO_SUPERVISED]:
         warn(f'{" and ".join(idle)} {"has" if len(idle) == 1 else "have"} no effect under "sft".')
-    if "lr" not in changed.get("train", ()):
-        warn('train.lr has its default, which suits reinforcement learning. Under "sft", try 2e-5.')
+    if config.train.lr == (LORA_LR if config.lora else TrainConfig().lr):
+        usual = "2e-4" if config.lora else "2e-5"
+        warn(f'train.lr has its default, which suits reinforcement learning. Under "sft", try {usual}.')
 
 
 def check_folders(config: Config, layout: Layout, weights_dir: Path, warn: Callable[[str], None]) -> None:

@@ -1,6 +1,5 @@
 """Builds the trainer, once it is known to fit."""
 
-import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,24 +7,24 @@ import torch
 
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.layout import Layout
+from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import Config, TrainConfig
 from milepost.errors import InputError
 from milepost.kernels import select_kernels
 from milepost.models import Architecture
 from milepost.models.architecture import DecoderArchitecture
-from milepost.observe.text import json_line
 from milepost.trainers import DeviceTrainer, Trainer
-from milepost.trainers.memory import frozen_parameters, state_bytes
+from milepost.trainers.memory import frozen_dtype, frozen_parameters, state_bytes
 from milepost.trainers.sequence import check_heads
 from milepost.weights.checksum import fp32_checksums
 
 
 def weight_bytes(inputs: Inputs, layout: Layout) -> int:
-    return inputs.architecture.parameters * layout.dtype.itemsize
+    return (inputs.architecture.parameters + inputs.architecture.adapter_parameters) * layout.dtype.itemsize
 
 
 def engine_bytes(config: Config, inputs: Inputs, layout: Layout) -> int:
-    """Of an engine's own weights. One in the trainer's process shares the experts that are frozen."""
+    """Of an engine's own weights. One in the trainer's process shares those that are frozen."""
     shares = all(site.embedded for site in layout.sites)
     shared = frozen_parameters(inputs.architecture, config.train) if shares else 0
     tower = sum(weight.numel() for weight in inputs.pretrained.tower_weights.values())
@@ -40,7 +39,7 @@ def check_trainer(config: Config, inputs: Inputs, layout: Layout) -> None:
     frozen = frozen_parameters(inputs.architecture, config.train)
     state = state_bytes(inputs.architecture, layout.dtype, not layout.trainer_is_here, frozen)
     # A rank in a process of its own casts its shards in order to send them.
-    copies = bool(config.algorithm.kl_coef) + (not layout.trainer_is_here)
+    copies = 0 if config.lora else bool(config.algorithm.kl_coef) + (not layout.trainer_is_here)
     shared = frozen * layout.dtype.itemsize if layout.trainer_is_here else 0
     rank_bytes = (state + copies * (weights - shared)) // shards
     can_freeze = inputs.architecture.mixture and not frozen
@@ -53,6 +52,7 @@ def check_trainer(config: Config, inputs: Inputs, layout: Layout) -> None:
                 f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and "
                 f"optimizer, engines included, and {place} has {free / 2**30:.1f} GiB free. Free some "
                 f"memory, raise train.ranks, {'set train.freeze_experts, ' if can_freeze else ''}"
+                f"{'' if config.lora else 'add [lora], '}"
                 "or choose a smaller model or fewer engines."
             )
 
@@ -86,12 +86,12 @@ def load_trainer(
     keep_reference, staging = config.algorithm.kl_coef > 0, layout.staging_bytes(weight_bytes(inputs, layout))
     if layout.trainer_is_here:
         kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
-        frozen_as = layout.dtype if config.train.freeze_experts else None
+        frozen_as = frozen_dtype(inputs.architecture, config.train, layout.dtype)
         masters = inputs.pretrained.build(
             inputs.architecture, kernels, torch.float32, layout.device, frozen_as=frozen_as
         )
         sums = fp32_checksums(inputs.pretrained.weights(), layout.device)
-        untrained = inputs.pretrained.untrained
+        untrained = {} if config.lora else inputs.pretrained.untrained
         trainer = DeviceTrainer(
             masters, layout.dtype, config.train, config.run.steps, keep_reference, staging, untrained
         )
@@ -106,11 +106,11 @@ def load_trainer(
             layout.dtype,
             keep_reference,
             staging,
+            config.lora,
+            config.run.seed,
         )
         trainer = sharded = stack.enter_context(
             ShardedTrainer(settings, inputs.architecture, layout.trainer, threads, logs)
         )
         sums = sharded.starting_checksums
-    sums = sums | fp32_checksums(inputs.pretrained.tower_weights.items(), torch.device("cpu"))
-    lines = map(json_line, [dict(sorted(sums.items())), *inputs.pretrained.processor_files])
-    return trainer, hashlib.blake2b(b"".join(lines), digest_size=16).hexdigest()
+    return trainer, model_fingerprint(inputs.pretrained, sums)

@@ -30,6 +30,7 @@ from milepost.evaluation import Evaluator, External, HeldOutLoss, Measure, Repor
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
 from milepost.models.general.architecture import describe_path
+from milepost.models.lora.targets import describe_adapter
 from milepost.models.vision.processor import ImageProcessor
 from milepost.observe import Progress, RunFolder
 from milepost.observe.recorder import Recorder
@@ -273,6 +274,7 @@ def _describe(
         describe_recipe(config.algorithm, config.train.updates_per_step),
         config.is_supervised and _describe_unread(data),
         describe_path(inputs.architecture),
+        describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
         site.transport
         and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}.",
         config.rollout.replay and f"Replaying {config.rollout.replay}, with no engine and no evaluation.",

@@ -60,11 +60,14 @@ _CODE_THAT_MAY_MOVE = (
 
 def forbidden_changes(saved: Mapping[str, Any], config: Config, fingerprinted: Collection[str]) -> list[str]:
     """A line for each. The inputs under `fingerprinted` keys may move, since their content is checked."""
-    # A setting that was added after the run began had, in effect, its default.
+    # A setting that was added after the run began had, in effect, its default, unless its section was off.
+    off = tuple(
+        f"{name}." for name, field in Config.model_fields.items() if not (field.default or saved.get(name))
+    )
     defaults = {
         key: to_jsonable_python(field.get_default(call_default_factory=True))
         for key, field in KEYS.items()
-        if not field.is_required()
+        if not field.is_required() and not key.startswith(off)
     }
     before, now = defaults | flatten(saved), flatten(config.model_dump(mode="json"))
     lines = []

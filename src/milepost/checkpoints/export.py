@@ -3,16 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from milepost.checkpoints.checkpoint import newest_intact
+from milepost.checkpoints.adapter_export import SavedAdapter
+from milepost.checkpoints.checkpoint import Checkpoint, newest_intact
 from milepost.errors import InputError
 from milepost.models.description import Description
-from milepost.models.files import CONFIG, ModelFiles
+from milepost.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
+from milepost.models.lora.peft import holds_adapter
 from milepost.models.shard_files import write_weights
 from milepost.observe.ownership import read_marker
 from milepost.observe.run_folder import CHECKPOINTS, writing
@@ -20,20 +23,41 @@ from milepost.observe.steps import list_steps, write_model_step
 from milepost.runtime import atomic
 
 
-class _Opened(NamedTuple):
-    """A checkpoint held in memory and in mapped files, which outlive its folder."""
+class _SavedModel(NamedTuple):
+    """Held in memory and in mapped files, which outlive the checkpoint's folder."""
 
-    step: int
     description: Description
     weights: Mapping[str, Tensor]
     trained: list[str]
     """These are held as fp32 masters, and the rest as the model has them."""
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        files, saved = ModelFiles(str(checkpoint.path)), checkpoint.saved_state()
+        return cls(
+            Description(files), dict(files.tensors()), list(saved.read().masters), saved.position.dtype
+        )
+
+    def write(self, folder: Path) -> None:
+        # The checkpoint's own files already list the run's stop tokens.
+        self.description.write((), self.dtype, folder)
+        write_weights(self.weights, dict.fromkeys(self.trained, self.dtype), folder)
+
+
+class _Opened(NamedTuple):
+    step: int
+    saved: _SavedModel | SavedAdapter
     newer_damage: list[str]
 
 
 def export_run(
-    run_dir: Path, out: Path, step: int | None, warn: Callable[[str], None] = warnings.warn
+    run_dir: Path,
+    out: Path,
+    step: int | None,
+    warn: Callable[[str], None] = warnings.warn,
+    merge_as: torch.dtype | None = None,
+    trusts_code: bool = False,
 ) -> int:
     """Exports `step`, or else the newest intact checkpoint, and returns its step. The run may be going."""
     if not read_marker(run_dir):
@@ -43,10 +67,13 @@ def export_run(
     opened = _open_beside_a_live_run(run_dir.absolute(), step)
     for sentence in opened.newer_damage:
         warn(sentence)
+    write: Callable[[Path], None] = opened.saved.write
+    if merge_as:
+        if not isinstance(opened.saved, SavedAdapter):
+            raise InputError(f"The run {run_dir} trained a whole model, so there is no adapter to --merge.")
+        write = partial(opened.saved.merge, merge_as, trusts_code, warn)
     with writing(out), _filling(out.resolve()) as folder:
-        # The checkpoint's own files already list the run's stop tokens.
-        opened.description.write((), opened.dtype, folder)
-        write_weights(opened.weights, dict.fromkeys(opened.trained, opened.dtype), folder)
+        write(folder)
         write_model_step(folder, opened.step)
     return opened.step
 
@@ -59,7 +86,7 @@ def _filling(out: Path) -> Iterator[Path]:
         yield folder
     if staged != out:
         # Without its config, no reader takes the folder for a whole model.
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == CONFIG):
+        for path in sorted(staged.iterdir(), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG)):
             path.rename(out / path.name)
         staged.rmdir()
 
@@ -93,8 +120,5 @@ def _open(paths: dict[int, Path]) -> _Opened:
     checkpoint, damage = newest_intact(paths)
     if not checkpoint:
         raise InputError("\n  ".join(["There is nothing intact to export.", *damage]))
-    files, saved = ModelFiles(str(checkpoint.path)), checkpoint.saved_state()
-    weights, trained = dict(files.tensors()), list(saved.read().masters)
-    return _Opened(
-        checkpoint.manifest.step, Description(files), weights, trained, saved.position.dtype, damage
-    )
+    kind = SavedAdapter if holds_adapter(checkpoint.path) else _SavedModel
+    return _Opened(checkpoint.manifest.step, kind.of(checkpoint), damage)

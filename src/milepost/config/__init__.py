@@ -2,6 +2,7 @@
 
 from milepost.config.algorithm import AlgorithmConfig
 from milepost.config.load import load_config
+from milepost.config.lora import LoraConfig
 from milepost.config.sections import (
     CheckpointConfig,
     ClusterConfig,
@@ -28,6 +29,7 @@ __all__ = [
     "Config",
     "DataConfig",
     "EvalConfig",
+    "LoraConfig",
     "ModelConfig",
     "RolloutConfig",
     "RunConfig",

@@ -37,6 +37,8 @@ _OTHER_NAMES = {
     "epsilon_high": "algorithm.clip_high",
     "gradient_checkpointing": "train.recompute_activations",
     "group_size": "rollout.samples_per_prompt",
+    "lora_alpha": "lora.alpha",
+    "lora_rank": "lora.rank",
     "loss_agg_mode": "algorithm.average",
     "loss_type": "algorithm.name",
     "learning_rate": "train.lr",
@@ -47,8 +49,10 @@ _OTHER_NAMES = {
     "model_name_or_path": "model.path",
     "num_generations": "rollout.samples_per_prompt",
     "output_dir": "run.dir",
+    "r": "lora.rank",
     "save_steps": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
+    "target_modules": "lora.targets",
 }
 
 

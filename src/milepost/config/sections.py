@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from milepost.config.algorithm import AlgorithmConfig
+from milepost.config.lora import LORA_LR, LoraConfig
 from milepost.config.sglang import SglangConfig
 from milepost.config.values import (
     MAX_KEPT_TOKENS,
@@ -214,7 +215,7 @@ class TrainConfig(Section):
     rank_timeout_s: float = Field(default=120.0, gt=0)
     """When a rank answers no health check for this long, training restarts from the last checkpoint."""
     lr: float = Field(default=1e-6, gt=0)
-    """AdamW's learning rate after warm-up."""
+    """AdamW's learning rate after warm-up. With `[lora]`, the default is 1e-5."""
     warmup_steps: int = Field(default=10, ge=0)
     """Steps over which the learning rate rises linearly."""
     lr_schedule: Literal["constant", "linear"] = "constant"
@@ -360,6 +361,7 @@ class Config(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
+    lora: LoraConfig | None = None
     weights: WeightsConfig = WeightsConfig()
     sglang: SglangConfig = SglangConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -389,6 +391,23 @@ class Config(Section):
         algorithm = sections.get("algorithm") if isinstance(sections, dict) else None
         name = algorithm.get("name") if isinstance(algorithm, dict) else getattr(algorithm, "name", None)
         return {"task": {}} | sections if name == "sft" else sections
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_adapter_learns_faster(cls, sections: Any) -> Any:
+        has_adapter = isinstance(sections, dict) and sections.get("lora") is not None
+        if has_adapter and isinstance(train := sections.get("train", {}), dict):
+            return sections | {"train": {"lr": LORA_LR} | train}
+        return sections
+
+    @model_validator(mode="after")
+    def _one_thing_says_what_is_trained(self) -> Self:
+        if self.lora and self.train.freeze_experts:
+            raise ValueError(
+                "train.freeze_experts has no effect with [lora], which freezes the whole model. Remove it, "
+                'and to give the experts no adapter, set lora.targets without "experts"'
+            )
+        return self
 
     @model_validator(mode="after")
     def _says_what_to_do(self) -> Self:

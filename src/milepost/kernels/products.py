@@ -31,14 +31,15 @@ def linear(x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return product(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        grad = grad.to(x.dtype)
-        return fast_product(grad, weight.T), fast_product(grad.T, x.T), None
+        grad = grad.to(weight.dtype)
+        x_grad = fast_product(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return x_grad, None if x is None else fast_product(grad.T, x.T), None
 
 
 def agreeing_tiles(
@@ -59,7 +60,7 @@ def agreeing_tiles(
     terms = torch.randn(_DISTINCT_PROBE_ROWS, inputs // 2, generator=generator)
     order = torch.randperm(inputs, generator=generator)
     row = torch.cat([magnitudes, magnitudes, torch.zeros(inputs % 2)])[order].to(device, dtype)
-    weight = torch.cat([terms, -terms, terms[:, : inputs % 2]], dim=1)[:, order].to(device, dtype)
+    weight = torch.cat([terms, -terms, torch.ones(len(terms), inputs % 2)], dim=1)[:, order].to(device, dtype)
     weight = weight[torch.arange(outputs, device=device) % _DISTINCT_PROBE_ROWS]
 
     families: dict[bytes, list[Tile]] = {}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from milepost.models.lora.layers import Adapter
 from milepost.models.vision.processor import TEXT_ONLY, Vision
 
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
@@ -24,6 +25,8 @@ class ExpertNames(NamedTuple):
     gate: str
     up: str
     down: str
+    module: str = "mlp.experts"
+    """What holds them all in transformers, under whatever names the files have."""
 
     @property
     def are_stacked(self) -> bool:
@@ -89,6 +92,9 @@ class Architecture:
     packs_trees: bool
     """Whether sequences can share one row of tokens, and so their prefixes."""
     vision: Vision = field(default=TEXT_ONLY, compare=False, repr=False)
+    adapter: Adapter | None = None
+    """With one, all else is frozen."""
+    adapter_parameters: int = 0
 
     def packs(self, with_images: bool) -> bool:
         return self.packs_trees

@@ -1,7 +1,7 @@
 """The one decoder that both samples and trains."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Self
 
 import torch
@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from milepost.kernels import Attention, Kernels, Segments
 from milepost.models.architecture import DecoderArchitecture
-from milepost.models.mixture import Choose, MixtureLayer
+from milepost.models.lora.layers import Site
+from milepost.models.mixture import Choose, Experts, MixtureLayer
 from milepost.models.model import Model, Route, Rows, as_preferred
 from milepost.models.projection import Mlp, New, Part, Projection, all_of
 
@@ -39,8 +40,9 @@ class Decoder(Model):
         self.architecture = architecture
         vocab, hidden = architecture.vocab_size, architecture.hidden_size
         storage = device if allocate else torch.device("meta")
+        base_as = frozen_as if architecture.adapter else None
 
-        def new(*shape: int, frozen_as: torch.dtype | None = None) -> nn.Parameter:
+        def new(*shape: int, frozen_as: torch.dtype | None = base_as) -> nn.Parameter:
             values = torch.empty(shape, dtype=frozen_as or dtype, device=storage)
             return nn.Parameter(values, requires_grad=not frozen_as)
 
@@ -57,6 +59,7 @@ class Decoder(Model):
         self.norm = new(hidden)
         self.head = self.embedding if architecture.tied_embeddings else new(vocab, hidden)
         self._rotations = _rotation_table(architecture).to(device)
+        self._attach_adapter(storage)
 
     def forward(
         self,
@@ -93,8 +96,16 @@ class Decoder(Model):
     def mixtures(self) -> Sequence[nn.Module]:
         return [module for module in self.modules() if isinstance(module, MixtureLayer)]
 
-    @cached_property
-    def named_rows(self) -> Mapping[str, Rows]:
+    def sites(self) -> Iterator[Site]:
+        for index, layer in enumerate(self.layers):
+            for module in layer.modules():
+                if isinstance(module, Projection | Experts):
+                    yield from module.sites(f"model.layers.{index}.")
+
+    def _state(self) -> list[Tensor]:
+        return [*self.parameters(), *self.buffers()]
+
+    def _base_rows(self) -> Mapping[str, Rows]:
         parts = {"model.embed_tokens.weight": all_of(self.embedding), "model.norm.weight": all_of(self.norm)}
         if not self.architecture.tied_embeddings:
             parts["lm_head.weight"] = all_of(self.head)

@@ -37,22 +37,22 @@ class Description:
         paths = [path for pattern in patterns for path in files.folder.glob(pattern) if path.is_file()]
         self._copies = {path.relative_to(files.folder): path.read_bytes() for path in paths}
 
-    def write(self, stop_tokens: Collection[int], dtype: torch.dtype, folder: Path) -> None:
+    def write(self, stop_tokens: Collection[int], dtype: torch.dtype | None, folder: Path) -> None:
         """As they were, so that whatever read the one model reads its successor.
 
         `save_pretrained` would rename keys, and transformers 4 would then silently use another RoPE.
+        An adapter has no `dtype` and gets no config, with which its folder would pass for a model's.
         """
-        name = str(dtype).removeprefix("torch.")
-        config = _with_dtype(
-            self._config if self._config.keys() & _DTYPE_KEYS else self._config | {"dtype": name}, name
-        )
+        if dtype:
+            name = str(dtype).removeprefix("torch.")
+            config = self._config if self._config.keys() & _DTYPE_KEYS else self._config | {"dtype": name}
+            (folder / CONFIG).write_text(json.dumps(_with_dtype(config, name), indent=2) + "\n")
         generation = {key: value for key, value in self._generation.items() if key != "_from_model_config"}
         listed = as_list(generation.get("eos_token_id"))
         if unlisted := sorted(set(stop_tokens) - set(listed)):
             generation["eos_token_id"] = listed + unlisted
 
-        for file, content in [(CONFIG, config), (GENERATION, generation)]:
-            (folder / file).write_text(json.dumps(content, indent=2) + "\n")
+        (folder / GENERATION).write_text(json.dumps(generation, indent=2) + "\n")
         for path, data in self._copies.items():
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_bytes(data)

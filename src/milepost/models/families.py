@@ -24,10 +24,11 @@ _MIXTRAL_NAMES = ExpertNames(
     "block_sparse_moe.gate.weight", *(f"block_sparse_moe.experts.{{}}.w{n}.weight" for n in (1, 3, 2))
 )
 _GRANITE_NAMES = ExpertNames(
-    *(
-        f"block_sparse_moe.{part}.weight"
-        for part in ("router.layer", "input_linear", "input_linear", "output_linear")
-    )
+    "block_sparse_moe.router.layer.weight",
+    "block_sparse_moe.input_linear.weight",
+    "block_sparse_moe.input_linear.weight",
+    "block_sparse_moe.output_linear.weight",
+    "block_sparse_moe.experts",
 )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from milepost.errors import InputError
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf", ".pt", ".pth")
 
@@ -22,6 +22,11 @@ class ModelFiles:
         self.name = name
         if Path(name, "final", CONFIG).is_file() and not Path(name, CONFIG).exists():
             raise self.refusal(f"it is a run's folder, whose model is {Path(name, 'final')}")
+        adapters = (Path(name, ADAPTER_CONFIG), Path(name, "final", ADAPTER_CONFIG))
+        if any(path.is_file() for path in adapters) and not Path(name, CONFIG).exists():
+            raise self.refusal(
+                "it holds an adapter, not a model. Make one with `milepost export RUN_DIR OUT --merge fp32`"
+            )
         if Path(name).is_file():
             raise self.refusal("it is a file; give the model's folder")
         if name.startswith((".", "/")) and not Path(name).is_dir():

@@ -127,15 +127,25 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, logprob_grads: Tensor, entropy_grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, tokens, normalizers, entropies = ctx.saved_tensors
-        hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        hidden_grad, is_trained = torch.empty_like(hidden), ctx.needs_input_grad[1]
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if is_trained else None
         for chunk in ctx.chunks:
             part = ctx.distributions[chunk]
             logits = part.restrict(ctx.kernels.product(hidden[chunk], weight))
             per_token = (normalizers, entropies, tokens, logprob_grads, entropy_grads)
             grads = ctx.kernels.logit_gradient(logits, part.scales, *(column[chunk] for column in per_token))
             hidden_grad[chunk] = fast_product(grads, weight.T)
+            if weight_grad is None:
+                continue
             if grads.dtype == torch.float32:
                 weight_grad.addmm_(grads.T, hidden[chunk])
             else:
                 weight_grad += fast_product(grads.T, hidden[chunk].T)
-        return hidden_grad, weight_grad.to(weight.dtype), None, None, None, None
+        return (
+            hidden_grad,
+            None if weight_grad is None else weight_grad.to(weight.dtype),
+            None,
+            None,
+            None,
+            None,
+        )

@@ -1,6 +1,7 @@
 """A mixture of experts, in the place of a layer's MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from milepost.kernels import Kernels, linear
 from milepost.kernels.experts import Dispatch, collect, grouped_linear, spread
 from milepost.models.architecture import ROUTER_BIAS, DecoderMixture
+from milepost.models.lora.layers import LowRank, Site
 from milepost.models.projection import Mlp, New, Part, all_of
 
 Choose = Callable[[Tensor], Tensor]
@@ -27,12 +29,28 @@ class Experts(nn.Module):
             return new(shape.experts, rows, columns) if is_3d else new(shape.experts * rows, columns)
 
         self.gate_up, self.down = stack(2 * shape.expert_size, hidden), stack(hidden, shape.expert_size)
+        self.gate_up_low_rank: LowRank | None = None
+        self.down_low_rank: LowRank | None = None
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """The first `counts[0]` rows go through the first expert, and so on."""
-        size, kernels = self.shape.expert_size, self.kernels
-        gate_up = grouped_linear(x, self.gate_up.view(-1, 2 * size, self.hidden), counts, kernels)
-        return grouped_linear(kernels.swiglu(gate_up), self.down.view(-1, self.hidden, size), counts, kernels)
+        size, multiply = self.shape.expert_size, partial(grouped_linear, counts=counts, kernels=self.kernels)
+
+        def through(x: Tensor, weights: Tensor, low_rank: LowRank | None) -> Tensor:
+            result = multiply(x, weights)
+            return low_rank(x, result, multiply) if low_rank else result
+
+        gate_up = through(x, self.gate_up.view(-1, 2 * size, self.hidden), self.gate_up_low_rank)
+        return through(
+            self.kernels.swiglu(gate_up), self.down.view(-1, self.hidden, size), self.down_low_rank
+        )
+
+    def sites(self, layer: str) -> Iterator[Site]:
+        """As in PEFT, an expert's gate and up count as one matrix."""
+        module, size, hidden = layer + self.shape.names.module, self.shape.expert_size, self.hidden
+        for name, inputs, rows in (("gate_up", hidden, 2 * size), ("down", size, hidden)):
+            outputs = {f"{module}.{name}_proj": rows}
+            yield Site(self, f"{name}_low_rank", getattr(self, name), inputs, outputs, self.shape.experts)
 
     def named_parts(self) -> dict[str, Part]:
         names, size, hidden = self.shape.names, self.shape.expert_size, self.hidden

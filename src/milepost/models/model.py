@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from milepost.kernels import Kernels
 from milepost.models.architecture import Architecture
+from milepost.models.lora.layers import LowRank, Site, starting_factor
 
 Route = Callable[[int, Tensor], Tensor]
 """(number among the mixture layers, the `[rows, chosen]` experts that its router prefers) to those to use.
@@ -43,14 +46,23 @@ class Model(nn.Module, ABC):
     def __init__(
         self, kernels: Kernels, dtype: torch.dtype, device: torch.device, frozen_as: torch.dtype | None
     ) -> None:
-        """With `frozen_as`, the routed experts are held in that dtype and get no gradient."""
+        """`frozen_as` is the dtype of all but an adapter. Without one, it freezes the routed experts."""
         super().__init__()
         self.kernels, self.dtype, self.device, self.frozen_as = kernels, dtype, device, frozen_as
 
-    @property
-    @abstractmethod
+    @cached_property
     def named_rows(self) -> Mapping[str, Rows]:
-        """Where each of Hugging Face's weights lies. Tied weights have one name."""
+        """Where each of Hugging Face's weights lies, and any adapter's. Tied weights have one name."""
+        return {**self._base_rows(), **self._adapter_rows}
+
+    @property
+    def published_rows(self) -> Mapping[str, Rows]:
+        """Of the weights that make a version, which engines are sent and checkpoints hold."""
+        return self._adapter_rows or self.named_rows
+
+    @abstractmethod
+    def sites(self) -> Iterator[Site]:
+        """Every product that could take an adapter."""
 
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
@@ -65,12 +77,34 @@ class Model(nn.Module, ABC):
         """`[rows, hidden]` to `[rows, vocabulary]`."""
 
     @abstractmethod
+    def _base_rows(self) -> Mapping[str, Rows]: ...
+
+    @abstractmethod
+    def _state(self) -> list[Tensor]:
+        """Parameters, and then the buffers that files hold."""
+
+    @abstractmethod
     def _hollow(self, dtype: torch.dtype) -> Self:
         """One like this, without storage."""
 
     def tensors(self) -> list[Tensor]:
-        """All of its state."""
-        return [*self.parameters(), *self.buffers()]
+        """All of its state. An adapter's comes last, so that the base's numbers do not depend on it."""
+        factors = {id(factor) for low_rank in self.low_ranks() for factor in low_rank.parameters()}
+        return sorted(self._state(), key=lambda tensor: id(tensor) in factors)
+
+    def low_ranks(self) -> list[LowRank]:
+        modules = self.modules() if self.architecture.adapter else ()
+        return [module for module in modules if isinstance(module, LowRank)]
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        for low_rank in (low_ranks := self.low_ranks()):
+            low_rank.is_on = False
+        try:
+            yield
+        finally:
+            for low_rank in low_ranks:
+                low_rank.is_on = True
 
     def load_towers(self) -> None:
         """Takes the memory that its first image would, for whoever is about to measure what is free."""
@@ -80,12 +114,21 @@ class Model(nn.Module, ABC):
 
     def named_weights(self) -> dict[str, Tensor]:
         """Views of all its tensors under Hugging Face's names."""
-        return self._views({number: tensor.detach() for number, tensor in enumerate(self.tensors())})
+        return self._whole_views(self.named_rows)
+
+    def published_weights(self) -> dict[str, Tensor]:
+        return self._whole_views(self.published_rows)
+
+    def starting_factors(self) -> Iterator[tuple[str, Tensor]]:
+        """Any adapter's weights, before training."""
+        if adapter := self.architecture.adapter:
+            for name, factor in self.published_weights().items():
+                yield name, starting_factor(name, factor.shape, adapter.seed)
 
     def named_views(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """Likewise, of other tensors with the shapes and order of `trained()`."""
         numbers = [number for number, tensor in enumerate(self.tensors()) if tensor.requires_grad]
-        return self._views(dict(zip(numbers, tensors, strict=True)))
+        return _views(self.named_rows, dict(zip(numbers, tensors, strict=True)))
 
     def load_weights(self, weights: NamedWeights) -> None:
         copy_weights(weights, self.named_weights())
@@ -98,9 +141,26 @@ class Model(nn.Module, ABC):
             give_storage(theirs, ours.detach().to(theirs.dtype, copy=not is_frozen))
         return copy
 
-    def _views(self, tensors: Mapping[int, Tensor]) -> dict[str, Tensor]:
-        places = self.named_rows.items()
-        return {name: rows.of(tensors[rows.tensor]) for name, rows in places if rows.tensor in tensors}
+    def _attach_adapter(self, storage: torch.device) -> None:
+        if adapter := self.architecture.adapter:
+            self.requires_grad_(False)
+            for site in list(self.sites()):
+                if any(adapter.covers(site.module_of(name)) for name in site.outputs):
+                    low_rank = LowRank(site, adapter, self.dtype, storage, self.device)
+                    setattr(site.owner, site.attribute, low_rank)
+
+    @cached_property
+    def _adapter_rows(self) -> Mapping[str, Rows]:
+        numbers = {id(tensor): number for number, tensor in enumerate(self.tensors())}
+        parts = (part for low_rank in self.low_ranks() for part in low_rank.named_parts())
+        return {name: Rows(numbers[id(tensor)], start, end) for name, tensor, start, end in parts}
+
+    def _whole_views(self, places: Mapping[str, Rows]) -> dict[str, Tensor]:
+        return _views(places, {number: tensor.detach() for number, tensor in enumerate(self.tensors())})
+
+
+def _views(places: Mapping[str, Rows], tensors: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    return {name: rows.of(tensors[rows.tensor]) for name, rows in places.items() if rows.tensor in tensors}
 
 
 def give_storage(tensor: Tensor, values: Tensor) -> None:

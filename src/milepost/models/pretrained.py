@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -168,7 +169,7 @@ class Pretrained:
             )
         if allocate:
             with self.reading_weights():
-                model.load_weights(self.weights())
+                model.load_weights(chain(self.weights(), model.starting_factors()))
         return model
 
     @cached_property
@@ -212,7 +213,9 @@ class Pretrained:
             stored = dict(self._files.tensors())
             return any(name not in stored and name != _EMBEDDING for name, _ in self.weights())
 
-    def write_description(self, stop_tokens: Collection[int], dtype: torch.dtype, folder: Path) -> None:
+    def write_description(
+        self, stop_tokens: Collection[int], dtype: torch.dtype | None, folder: Path
+    ) -> None:
         self._description.write(stop_tokens, dtype, folder)
 
     @property

@@ -1,11 +1,13 @@
 """Dense layers, and where Hugging Face's weights lie in their parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 
 from torch import Tensor, nn
 
 from milepost.kernels import Kernels, linear
+from milepost.models.lora.layers import LowRank, Site
 
 New = Callable[..., nn.Parameter]
 """From a shape to a parameter with no values yet."""
@@ -22,19 +24,26 @@ class Projection(nn.Module):
 
     def __init__(self, inputs: int, outputs: dict[str, int], bias: bool, kernels: Kernels, new: New) -> None:
         super().__init__()
-        self.outputs, self.product = outputs, kernels.product
+        self.outputs, self._multiply = outputs, partial(linear, product=kernels.product)
         self.weight = new(sum(outputs.values()), inputs)
         self.bias = new(sum(outputs.values())) if bias else None
+        self.low_rank: LowRank | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        result = linear(x, self.weight, self.product)
-        return result if self.bias is None else result + self.bias
+        result = self._multiply(x, self.weight)
+        if self.bias is not None:
+            result = result + self.bias
+        return self.low_rank(x, result, self._multiply) if self.low_rank else result
+
+    def sites(self, layer: str) -> Iterator[Site]:
+        outputs = {layer + name: rows for name, rows in self.outputs.items()}
+        yield Site(self, "low_rank", self.weight, self.weight.shape[1], outputs)
 
     def named_parts(self) -> dict[str, Part]:
         edges = list(pairwise(accumulate(self.outputs.values(), initial=0)))
         return {
             f"{name}.{kind}": (stacked, start, end)
-            for kind, stacked in self.named_parameters()
+            for kind, stacked in self.named_parameters(recurse=False)
             for name, (start, end) in zip(self.outputs, edges, strict=True)
         }
 

@@ -1,6 +1,7 @@
 """The trainer on one device."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import torch
@@ -52,7 +53,9 @@ class DeviceTrainer:
         self.optimizer = Optimizer([p.detach() for p in masters.trained()], config, steps)
         for parameter, total in zip(self.model.trained(), self.optimizer.gradients, strict=True):
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
-        self._reference = self.model.copy() if keep_reference else None
+        self._reference = self.model if self.model.architecture.adapter else None
+        if keep_reference and not self._reference:
+            self._reference = self.model.copy()
         self._resumed_tokens: int | None = None
         self.source = LocalSource(self.weights())
 
@@ -71,9 +74,10 @@ class DeviceTrainer:
         if model is None:
             raise ValueError("this trainer keeps no reference model")
         tally, places = Tally(model.device), list[Ints]()
-        for batch in self._pack(traces):
-            tally.add(Scorer(model)(batch, recompute=False, replay=not reference))
-            places.append(batch.places)
+        with model.without_adapter() if reference else nullcontext():
+            for batch in self._pack(traces):
+                tally.add(Scorer(model)(batch, recompute=False, replay=not reference))
+                places.append(batch.places)
         return in_trace_order([tally.result().scores], places, traces)
 
     def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
@@ -100,8 +104,8 @@ class DeviceTrainer:
         torch.cuda.empty_cache()
 
     def weights(self) -> NamedWeights:
-        """Those that the model computes with."""
-        return self.model.named_weights().items()
+        """Those that make a version, as the model computes with them."""
+        return self.model.published_weights().items()
 
     def state(self) -> TrainerState:
         """Views, not copies, of what is trained."""
@@ -114,12 +118,13 @@ class DeviceTrainer:
         return Position(self.optimizer.updates, self.budget.tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
-        fixed = sum(tensor.nbytes for tensor in self.model.tensors() if not tensor.requires_grad)
+        masters = self.state().masters
+        fixed = sum(weight.nbytes for name, weight in self.weights() if name not in masters)
         size = fixed + 3 * sum(master.nbytes for master in self.optimizer.masters)
         return size <= COPY_SHARE * free_bytes(torch.device("cpu"))
 
     def snapshot(self, *, whole_state: bool, copy: bool) -> Snapshot:
-        weights, (masters, means, squares) = self.model.named_weights(), self.state()
+        weights, (masters, means, squares) = self.model.published_weights(), self.state()
         parts = (
             {MODEL: {**weights, **masters}, MEANS: means, SQUARES: squares}
             if whole_state

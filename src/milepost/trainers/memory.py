@@ -43,11 +43,19 @@ class Budget(NamedTuple):
 def state_bytes(shape: Architecture, dtype: torch.dtype, sharded: bool, frozen_parameters: int = 0) -> int:
     """Master weights, gradient sums and two moments, and the model where it has storage of its own."""
     each = 16 + (0 if sharded or dtype == torch.float32 else dtype.itemsize)
-    return (shape.parameters - frozen_parameters) * each + frozen_parameters * dtype.itemsize
+    trained = shape.parameters + shape.adapter_parameters - frozen_parameters
+    return trained * each + frozen_parameters * dtype.itemsize
 
 
 def frozen_parameters(shape: Architecture, config: TrainConfig) -> int:
+    if shape.adapter:
+        return shape.parameters
     return shape.expert_parameters if config.freeze_experts else 0
+
+
+def frozen_dtype(shape: Architecture, config: TrainConfig, dtype: torch.dtype) -> torch.dtype | None:
+    """What is frozen has no master weights."""
+    return dtype if frozen_parameters(shape, config) else None
 
 
 def pass_bytes(

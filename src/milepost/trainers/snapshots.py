@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from milepost.models.lora.peft import holds_adapter, read_adapter
 from milepost.models.shard_files import plan_files, write_file, write_index
 from milepost.weights.buckets import fill_buckets
 from milepost.weights.shards import RankWeights
@@ -49,6 +50,8 @@ class SavedState(NamedTuple):
     def read(self) -> TrainerState:
         """The tensors are mapped from their files, so they take no memory of their own."""
         masters, means, squares = (self._tensors(self.folder / part) for part in (MODEL, MEANS, SQUARES))
+        if holds_adapter(self.folder):
+            masters = read_adapter(self.folder)
         trained = means.keys() | squares.keys()
         return TrainerState({name: masters[name] for name in masters if name in trained}, means, squares)
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from milepost import InputError
 from milepost.algorithms import policy_loss
-from milepost.config import AlgorithmConfig
+from milepost.config import AlgorithmConfig, LoraConfig
 from milepost.errors import RankLost
 from milepost.models import Decoder
 from milepost.trace import Span, Trace
@@ -19,6 +19,7 @@ from milepost.trainers.ranks import Ranks
 from milepost.trainers.snapshots import hash_file
 from milepost.weights import checksums
 from tests.support.models import (
+    load_decoder,
     make_trainer,
     named_gradients,
     random_tokens,
@@ -78,6 +79,17 @@ def assert_equal(actual, expected):
         ),
         ("glm4_moe", {}, {"freeze_experts": True, "recompute_activations": True}),
         ("qwen3_moe", {"hidden_act": "gelu"}, {"ranks": 3, "recompute_activations": True}),
+        ("glm4_moe", {}, {"lora": LoraConfig(rank=3), "sequence_ranks": 2, "recompute_activations": True}),
+        pytest.param(
+            "qwen3_moe",
+            {},
+            {"lora": LoraConfig(targets=("experts",)), "expert_ranks": 2},
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "qwen3", {}, {"lora": LoraConfig(rank=1, targets=("1.self_attn.v_proj",))}, marks=pytest.mark.long
+        ),
+        pytest.param("phi3", {"pad_token_id": 1}, {"lora": LoraConfig(), "ranks": 3}, marks=pytest.mark.long),
     ],
     ids=[
         "alone",
@@ -88,16 +100,21 @@ def assert_equal(actual, expected):
         "all three",
         "frozen",
         "general",
+        "adapter",
+        "adapter on dealt experts",
+        "adapter on one matrix",
+        "general adapter",
     ],
 )
 def test_several_ranks_give_one_ranks_gradients(tmp_path, device, family, shape, settings):
     model = save_model(tmp_path / "model", family, **shape)
-    one = make_trainer(model, device, **PLAIN, freeze_experts=settings.get("freeze_experts", False))
+    frozen = {key: settings[key] for key in ("freeze_experts", "lora") if key in settings}
+    one = make_trainer(model, device, **PLAIN | frozen)
     assert_alike = assert_equal if isinstance(one.model, Decoder) else torch.testing.assert_close
     mixture = one.model.architecture.mixture
     routed = with_random_routes(TRACES, mixture, np.random.default_rng(0)) if mixture else TRACES
     with sharded_trainer(model, tmp_path, device, keep_reference=True, **PLAIN | settings) as several:
-        assert several.starting_checksums == checksums(one.weights())
+        assert several.starting_checksums == checksums(load_decoder(model).named_weights().items())
         starting = one.forward(TRACES).logprobs
         for number, traces in enumerate([routed, LONE]):
             expected, actual = backward(one, traces), backward(several, traces)

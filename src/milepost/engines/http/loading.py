@@ -5,13 +5,14 @@ import dataclasses
 import torch
 
 from milepost import hardware
-from milepost.config import ModelConfig, RolloutConfig
+from milepost.config import LoraConfig, ModelConfig, RolloutConfig
 from milepost.engines.native import NativeEngine, plan_cache_tokens
 from milepost.engines.native.pages import PAGE_TOKENS, pages_for
 from milepost.engines.native.runner import cache_bytes_per_token
 from milepost.errors import InputError, RunError
 from milepost.kernels import select_kernels
 from milepost.models import Architecture, Pretrained
+from milepost.models.lora.targets import adapted
 
 _GPU_CACHE_SHARE = 0.85
 """Of the memory that the weights leave. The rest is for a forward pass."""
@@ -19,12 +20,13 @@ _CPU_CACHE_BYTES = 2 * 2**30
 
 
 class ServedModel:
-    def __init__(self, model: ModelConfig, rollout: RolloutConfig) -> None:
+    def __init__(self, model: ModelConfig, rollout: RolloutConfig, lora: LoraConfig | None = None) -> None:
         device = hardware.choose_device(model)
         dtype = hardware.choose_dtype(model, device)
         self.pretrained = Pretrained.of(model)
         context = self.pretrained.context_limit(rollout.max_context_tokens)
-        self.architecture = dataclasses.replace(self.pretrained.architecture, context_tokens=context)
+        shape = dataclasses.replace(self.pretrained.architecture, context_tokens=context)
+        self.architecture = adapted(self.pretrained, shape, lora)
         self.max_running_requests = rollout.max_running_requests
         cache_tokens = _plan_cache(self.architecture, dtype, device, rollout)
         kernels = select_kernels(device, exact=model.exact_logprobs)

@@ -9,7 +9,7 @@ from socket import socket
 from pydantic import BaseModel, ConfigDict
 
 from milepost import hardware
-from milepost.config import ModelConfig, RolloutConfig
+from milepost.config import LoraConfig, ModelConfig, RolloutConfig
 from milepost.engines.http.loading import ServedModel
 from milepost.engines.http.server import serving
 from milepost.errors import InputError, RunError
@@ -22,6 +22,7 @@ class ServerSettings(BaseModel):
 
     model: ModelConfig
     rollout: RolloutConfig
+    lora: LoraConfig | None = None
 
 
 def serve_inherited(fd: int, settings_json: str) -> None:
@@ -38,7 +39,7 @@ def serve(settings: ServerSettings, listener: socket, token: str, announce: Call
     if not token or not all("!" <= character <= "~" for character in token):
         raise InputError(f"{TOKEN_VARIABLE} must be one word of printable ASCII, which a header can carry.")
     allow_many_connections()
-    model = ServedModel(settings.model, settings.rollout)
+    model = ServedModel(settings.model, settings.rollout, settings.lora)
 
     async def serve_forever() -> None:
         async with serving(model, listener, token):

@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from milepost.engines.http.loading import ServedModel
 from milepost.errors import InputError
 from milepost.hardware import make_current
 from milepost.models import Pretrained
+from milepost.models.lora.peft import read_adapter
 from milepost.weights import Parcel, TransportError, checksums
 from milepost.weights.delta import Mirror
 from milepost.weights.groups import UpdateGroup
@@ -131,7 +133,7 @@ class Updater:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments, **keywords))
 
     def _rows_for(self, parts: Sequence[Spec]) -> list[Tensor]:
-        return rows_for(parts, self._model.decoder.named_weights())
+        return rows_for(parts, self._model.decoder.published_weights())
 
     def _read_parcels(self, parcels: Sequence[Parcel]) -> _Read:
         received = self._receiver.receive(parcels)
@@ -149,6 +151,8 @@ class Updater:
         """As at the engine's start, the files may be in any precision."""
         if not os.path.isdir(folder):  # Any other name would be looked up on the hub.
             raise TransportError(f"model_path: {folder} is not a folder on the server's machine")
+        if self._model.architecture.adapter:
+            return _read_factors(Path(folder), self._model.decoder.dtype)
         served, ours = self._model.decoder, self._model.pretrained.architecture
         try:
             pretrained = Pretrained(folder, self._model.pretrained.trusts_code, vision=ours.vision)
@@ -162,6 +166,14 @@ class Updater:
             raise TransportError(str(error)) from error
         shards = [Shard(name, 0, tensor) for name, tensor in staged.named_weights().items()]
         return pieces_of(shards), [shard.tensor for shard in shards]
+
+
+def _read_factors(folder: Path, dtype: torch.dtype) -> _Read:
+    try:
+        shards = [Shard(name, 0, factor.to(dtype)) for name, factor in read_adapter(folder).items()]
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise TransportError(f"{folder} holds no adapter that can be read: {error}") from error
+    return pieces_of(shards), [shard.tensor for shard in shards]
 
 
 def _check_tower(new: Mapping[str, Tensor], served: Mapping[str, Tensor], dtype: torch.dtype) -> None:

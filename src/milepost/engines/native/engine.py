@@ -124,7 +124,7 @@ class NativeEngine:
             raise ValueError(f"version {version} does not follow version {self._core.version}")
         self._settle()
         self.updating = True
-        return self._model.named_weights()
+        return self._model.published_weights()
 
     def end_update(self, version: int) -> None:
         """Writes on any stream but this thread's current one must have ended."""

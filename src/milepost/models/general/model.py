@@ -2,20 +2,23 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from milepost.kernels import Kernels
 from milepost.models.general.architecture import GeneralArchitecture
 from milepost.models.general.blueprint import blocks_of, body_name_of, drop_other_modalities, mixtures_of
 from milepost.models.general.naming import state_of
-from milepost.models.general.routers import Choosing, router_of
+from milepost.models.general.routers import Choosing, gate_of, router_of
+from milepost.models.lora.layers import LowRank, Site
 from milepost.models.model import Model, Route, Rows, as_preferred, give_storage
 from milepost.models.vision import showing
 from milepost.models.vision.processor import ImageProcessor
@@ -62,7 +65,8 @@ class GeneralModel(Model):
         self._recomputes, self._body_name = False, body_name_of(inner)
         self._arguments = inspect.signature(self._body.forward).parameters.keys()
 
-        frozen = {p for m in self.mixtures() if frozen_as for p in m.get_submodule("experts").parameters()}
+        parts = [inner] if architecture.adapter else [m.get_submodule("experts") for m in self.mixtures()]
+        frozen = {parameter for part in parts if frozen_as for parameter in part.parameters()}
         for parameter in inner.parameters():
             if parameter.is_floating_point():
                 # One dtype, as FSDP needs, even where a module asks for fp32.
@@ -76,6 +80,10 @@ class GeneralModel(Model):
             block.forward = partial(self._run_block, block.forward)
         for number, router in enumerate(map(router_of, self.mixtures())):
             router.forward = partial(self._run_router, number, router.forward)
+        self._attach_adapter(device if allocate else torch.device("meta"))
+        for low_rank in self.low_ranks():
+            owner = low_rank.site.owner
+            owner.forward = partial(_run_adapted, owner.forward, low_rank)
 
     def forward(
         self,
@@ -120,16 +128,19 @@ class GeneralModel(Model):
         """Of every pair of tokens at once, for want of a fused kernel."""
         return bool(self.inner.config.get_text_config()._attn_implementation == "eager")
 
-    @property
-    def named_rows(self) -> Mapping[str, Rows]:
-        return self._rows
+    def sites(self) -> Iterator[Site]:
+        """The layers' linear modules. Stacked experts are none, and routers stay as in the own decoder."""
+        inside = {module for block in self.blocks() for module in block.modules()}
+        inside -= {part for m in self.mixtures() if (gate := gate_of(m)) for part in gate.modules()}
+        for name, module in self.inner.named_modules():
+            if module in inside and isinstance(module, nn.Linear | Conv1D):
+                is_transposed = isinstance(module, Conv1D)
+                rows, inputs = module.weight.T.shape if is_transposed else module.weight.shape
+                yield Site(module, "low_rank", module.weight, inputs, {name: rows}, 0, is_transposed)
 
     def load_towers(self) -> None:
         if self._tower:
             self._tower.load()
-
-    def tensors(self) -> list[Tensor]:
-        return state_of(self.inner)
 
     def blocks(self) -> Sequence[nn.Module]:
         return blocks_of(self.inner)
@@ -141,6 +152,12 @@ class GeneralModel(Model):
     def _body(self) -> nn.Module:
         body: nn.Module = self.inner.get_submodule(self._body_name)
         return body
+
+    def _base_rows(self) -> Mapping[str, Rows]:
+        return self._rows
+
+    def _state(self) -> list[Tensor]:
+        return state_of(self.inner)
 
     def _hollow(self, dtype: torch.dtype) -> Self:
         return type(self)(
@@ -175,6 +192,11 @@ class GeneralModel(Model):
         assert self.architecture.mixture
         with Choosing(self.architecture.mixture, partial(self._route, number)):
             return forward(*arguments, **keywords)
+
+
+def _run_adapted(forward: Callable[[Tensor], Tensor], low_rank: LowRank, x: Tensor) -> Tensor:
+    result: Tensor = low_rank(x, forward(x), F.linear)
+    return result
 
 
 class _DoneBody:

@@ -40,7 +40,13 @@ class Choosing(TorchFunctionMode):
         return torch.return_types.topk((self._unmasked.get(merits, merits).gather(-1, chosen), chosen))
 
 
+def gate_of(mixture: nn.Module) -> nn.Module | None:
+    """The module that scores the experts, and may choose among them too."""
+    gate = getattr(mixture, "router", None) or getattr(mixture, "gate", None)
+    return gate if isinstance(gate, nn.Module) else None
+
+
 def router_of(mixture: nn.Module) -> nn.Module:
     """The smallest module that is sure to make the choice, since `Choosing` slows every call in it."""
-    router = getattr(mixture, "router", None) or getattr(mixture, "gate", None)
-    return router if isinstance(router, nn.Module) and not isinstance(router, nn.Linear) else mixture
+    gate = gate_of(mixture)
+    return mixture if gate is None or isinstance(gate, nn.Linear) else gate

@@ -18,7 +18,8 @@ class DealtExperts(nn.Module):
         super().__init__()
         for name, whole in list(experts.named_parameters()):
             own = torch.empty_like(whole.chunk(group.size())[0])
-            setattr(experts, name, nn.Parameter(own, whole.requires_grad))
+            owner, _, attribute = name.rpartition(".")
+            setattr(experts.get_submodule(owner), attribute, nn.Parameter(own, whole.requires_grad))
         self.own, self._group = experts, group
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from milepost.models import Model
+from milepost.models import Model, NamedWeights
 from milepost.trainers.fsdp.experts import DealtExperts
 from milepost.trainers.fsdp.mesh import Mesh
 from milepost.trainers.fsdp.weights import Holding, ShardedWeights
@@ -78,9 +78,14 @@ class ShardedModel:
         """After a pass with no backward, FSDP keeps the embeddings gathered, and they would go stale."""
         cast(FSDPModule, self.scorer).reshard()
 
+    def load(self, weights: NamedWeights) -> None:
+        """All of them, an adapter's and its base's alike."""
+        self._named(dict(enumerate(self._holdings)), as_stored=True).load(weights)
+
     def weights(self, *, as_stored: bool) -> ShardedWeights:
-        """All of them. Unless as they are stored, they are as the model computes with them."""
-        return self._named(dict(enumerate(self._holdings)), as_stored)
+        """Those that make a version. Unless as they are stored, they are as the model computes with them."""
+        numbers = {rows.tensor for rows in self.whole.published_rows.values()}
+        return self._named({number: self._holdings[number] for number in numbers}, as_stored)
 
     def named(self, shards: Sequence[Tensor]) -> ShardedWeights:
         """For any tensors that are sharded as `shards` are."""

@@ -4,6 +4,7 @@ import dataclasses
 import signal
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +15,17 @@ from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
 
 from milepost import hardware
-from milepost.config import ModelConfig, TrainConfig
+from milepost.config import LoraConfig, ModelConfig, TrainConfig
 from milepost.kernels import select_kernels
 from milepost.models import Pretrained
+from milepost.models.lora.targets import adapted
 from milepost.runtime.calls import serve_calls
 from milepost.runtime.messages import remote
 from milepost.runtime.workers import Place
 from milepost.trainers.fsdp.mesh import make_mesh
 from milepost.trainers.fsdp.model import ShardedModel
 from milepost.trainers.fsdp.weights import ShardedWeights
-from milepost.trainers.memory import Budget, plan_budget
+from milepost.trainers.memory import Budget, frozen_dtype, plan_budget
 from milepost.trainers.optimizer import Optimizer
 from milepost.trainers.packing import MicroBatch
 from milepost.trainers.protocol import Loss, Update
@@ -47,6 +49,8 @@ class RankSettings(NamedTuple):
     keep_reference: bool
     reserved_bytes: int
     """They will still look free when micro-batches are sized, but are a transport's."""
+    lora: LoraConfig | None = None
+    seed: int = 0
 
 
 class Pass(NamedTuple):
@@ -98,18 +102,24 @@ class Rank:
         """Returns the weights' specs, and checksums of this rank's share of the starting ones."""
         settings, pretrained = self._settings, Pretrained.of(self._settings.model)
         shape = dataclasses.replace(pretrained.architecture, context_tokens=settings.context_tokens)
+        shape = adapted(pretrained, shape, settings.lora, settings.seed)
         kernels = select_kernels(self._device, exact=settings.model.exact_logprobs)
 
         def load_model(stored_as: torch.dtype) -> ShardedModel:
-            frozen_as = settings.dtype if settings.train.freeze_experts else None
+            frozen_as = frozen_dtype(shape, settings.train, settings.dtype)
             hollow = pretrained.build(shape, kernels, settings.dtype, self._device, False, frozen_as)
-            model = ShardedModel(hollow, self._mesh, stored_as)
+            factors, model = list(hollow.starting_factors()), ShardedModel(hollow, self._mesh, stored_as)
             with pretrained.reading_weights():
-                model.weights(as_stored=True).load(pretrained.weights())
+                model.load([*pretrained.weights(), *factors])
             return model
 
-        self._model, self._untrained = load_model(torch.float32), pretrained.untrained
-        self._reference = load_model(settings.dtype) if settings.keep_reference else None
+        self._model, self._untrained = (
+            load_model(torch.float32),
+            {} if shape.adapter else pretrained.untrained,
+        )
+        self._reference = self._model if shape.adapter else None
+        if settings.keep_reference and not self._reference:
+            self._reference = load_model(settings.dtype)
         self._optimizer = Optimizer(self._model.shards, settings.train, settings.steps, self._mesh.shards)
         self._model.sum_gradients_into(self._optimizer.gradients)
         weights = self._model.weights(as_stored=False)
@@ -128,7 +138,7 @@ class Rank:
     def forward(self, passes: list[Pass], reference: bool) -> Scored:
         model, tally = self._reference if reference else self._model, Tally(self._device)
         assert model
-        with torch.no_grad():
+        with torch.no_grad(), model.whole.without_adapter() if reference else nullcontext():
             for batch, _, _ in passes:
                 tally.add(model.scorer(batch, False, not reference))
         model.reshard()

@@ -77,7 +77,7 @@ class ShardedTrainer:
         return Budget(*map(min, zip(*self._ranks.each(Rank.plan_budget), strict=True)))
 
     def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> TokenScores:
-        if reference and not self._settings.keep_reference:
+        if reference and not (self._settings.keep_reference or self._shape.adapter):
             raise ValueError("this trainer keeps no reference model")
         return self._run(Rank.forward, reference, traces, {}).scores
 
@@ -96,7 +96,7 @@ class ShardedTrainer:
         return Position(self._updates, self.budget.tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
-        frozen = frozen_parameters(self._shape, self._config)
+        frozen = 0 if self._shape.adapter else frozen_parameters(self._shape, self._config)
         trained = sum(math.prod(spec.shape) for spec in self.source.specs) - frozen
         size = 3 * trained * torch.float32.itemsize + frozen * self.dtype.itemsize
         most_each = size / len(self._slots) + FILE_BYTES  # Ranks take whole files.
