@@ -219,10 +219,9 @@ class CohortCore:
     def _draw(self, sequences: list[Sequence], hidden: Tensor, routes: list[Routes] | None) -> Pass:
         for sequence, own in zip(sequences, routes, strict=True) if routes else ():
             request = sequence.request
-            if request.sampling.records_routes and sequence.drawn:
-                sequence.add_route(own[-1])
-            elif request.sampling.records_routes:
-                sequence.start_routes(own[request.known_routes - len(request.prompt) :].copy())
+            if request.sampling.records_routes:
+                new = 1 if sequence.drawn else len(request.prompt) - request.known_routes
+                sequence.add_routes(own[-new:].copy())
         return Pass(list(sequences), draw_tokens(self._model, hidden, sequences), [])
 
     def _score(self, scoring: Scoring) -> Pass:

@@ -11,6 +11,7 @@ from milepost.engines.native.routes import RouteCache
 from milepost.engines.native.runner import Runner
 from milepost.engines.native.sampler import draw_tokens, fill_scores
 from milepost.engines.native.scheduler import Scheduler
+from milepost.engines.native.sequence import Sequence
 from milepost.models import Decoder
 
 
@@ -44,3 +45,8 @@ class PagedCore(Scheduler):
 
     def allocate(self) -> None:
         self._runner.allocate()
+
+    def _release(self, sequence: Sequence) -> None:
+        if self._routes:
+            self._routes.hand_over(sequence)
+        super()._release(sequence)

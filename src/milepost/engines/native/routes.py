@@ -8,57 +8,58 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from milepost.engines.native.pages import PAGE_TOKENS
-from milepost.engines.native.scheduler import Batch
 from milepost.engines.native.sequence import Sequence
 from milepost.models import Mixture
 from milepost.trace import Ints
 
 
 class UnreadRoutes(NamedTuple):
-    """A pass's, on their way to the host. When they arrive, its sequences may have lost their pages."""
+    """A pass's, on their way to the host."""
 
     routes: Tensor
     copied: torch.cuda.Event | None
     slots: NDArray[np.int64]
     page_copies: list[tuple[int, int]]
-    starting: list[tuple[Sequence, Ints]]
-    """Those that draw their first token, with the pages of their prompts."""
-    continuing: list[tuple[Sequence, int]]
-    """The others, each with its row. What they have is never replaced, even if it was computed again."""
 
     @classmethod
-    def of(cls, batch: Batch, routes: Tensor, slots: NDArray[np.int64]) -> "UnreadRoutes":
-        starting, continuing = [], []
-        for sequence, row in zip(batch.drawing, batch.drawing_rows, strict=True):
-            if not sequence.request.sampling.records_routes:
-                continue
-            if len(sequence.tokens) == len(sequence.request.prompt):
-                starting.append((sequence, np.array(sequence.pages, np.int32)))
-            else:
-                continuing.append((sequence, row))
+    def of(
+        cls, routes: Tensor, slots: NDArray[np.int64], page_copies: list[tuple[int, int]]
+    ) -> "UnreadRoutes":
         on_host = routes.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream(routes.device).record_event() if routes.is_cuda else None
-        return cls(on_host, copied, slots, batch.page_copies, starting, continuing)
+        return cls(on_host, copied, slots, page_copies)
 
 
 class RouteCache:
-    """On the host, so that handing out a prompt's routes waits for no GPU."""
+    """On the host. A sequence takes its routes only as it gives up its pages, so a token costs no Python."""
 
     def __init__(self, mixture: Mixture, pages: int) -> None:
         shape = (len(mixture.layers), mixture.chosen)
         self._pages = np.empty((pages + 1, PAGE_TOKENS, *shape), mixture.route_dtype)
         self._slots = self._pages.reshape(-1, *shape)
+        self._owed: list[tuple[Sequence, Ints]] = []
+        """Those that left while their last pass was unread, with their slots."""
+
+    def hand_over(self, sequence: Sequence) -> None:
+        """What a sequence has is never replaced, even if it is computed again."""
+        request, tokens = sequence.request, sequence.tokens
+        if not request.sampling.records_routes or len(tokens) == len(request.prompt):
+            return
+        positions = np.arange(request.known_routes + sequence.routed, len(tokens) - 1, dtype=np.int32)
+        slots = np.array(sequence.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        if tokens[-1] < 0:
+            self._owed.append((sequence, slots))
+        else:
+            sequence.add_routes(self._slots.take(slots, axis=0))
 
     def read(self, unread: UnreadRoutes) -> None:
         """Passes must be read in their order, since a later one may reuse the pages of an earlier one."""
         if unread.copied:
             unread.copied.synchronize()
-        self._slots[unread.slots] = routes = unread.routes.numpy()
+        self._slots[unread.slots] = unread.routes.numpy()
         if unread.page_copies:
             sources, targets = np.array(unread.page_copies).T
             self._pages[targets] = self._pages[sources]
-        for sequence, pages in unread.starting:
-            positions = np.arange(sequence.request.known_routes, len(sequence.request.prompt))
-            sequence.start_routes(self._pages[pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS])
-        for sequence, row in unread.continuing:
-            sequence.add_route(routes[row])
+        while self._owed:
+            sequence, slots = self._owed.pop()
+            sequence.add_routes(self._slots.take(slots, axis=0))

@@ -100,7 +100,9 @@ class Runner:
             sources, targets = upload(batch.page_copies, device).unbind(1)
             self._cache[:, targets] = self._cache[:, sources]
         hidden, slots = hidden.index_select(0, rows), inputs[2, : batch.rows]
-        return hidden, None if routes is None else UnreadRoutes.of(batch, routes[: batch.rows], slots)
+        return hidden, None if routes is None else UnreadRoutes.of(
+            routes[: batch.rows], slots, batch.page_copies
+        )
 
     def _forward(self, inputs: Tensor, attention: Attention) -> _Outputs:
         tokens, positions, slots = inputs

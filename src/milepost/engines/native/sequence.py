@@ -39,8 +39,9 @@ class Sequence:
         self._logprobs, self._unrestricted_logprobs = array("f"), array("f")
         self._versions, self._context_versions = array("i"), array("i")
         self._kept: list[Ints] = []
-        self._prompt_routes: Routes | None = None
-        self._later_routes = bytearray()
+        self._routes: list[Routes] = []
+        self.routed = 0
+        """Tokens whose experts it has."""
 
     @property
     def drawn(self) -> int:
@@ -76,11 +77,9 @@ class Sequence:
             self._kept.append(draw.kept)
             self._unrestricted_logprobs.append(draw.unrestricted_logprob)
 
-    def start_routes(self, routes: Routes) -> None:
-        self._prompt_routes = routes
-
-    def add_route(self, route: Routes) -> None:
-        self._later_routes += route.data
+    def add_routes(self, routes: Routes) -> None:
+        self._routes.append(routes)
+        self.routed += len(routes)
 
     def finish(self, decode: Decode) -> Finish | None:
         """Why the newest token ends the reply, if it does."""
@@ -106,13 +105,8 @@ class Sequence:
         tokens = np.array(self.tokens[len(self.request.prompt) :], dtype=np.int32)
         usage = Usage(len(self.request.prompt), self.cached_tokens or 0, self.preemptions)
         unrestricted = np.array(self._unrestricted_logprobs, dtype=np.float32) if self._kept else None
-        return Completion(tokens, sampled, finish, usage, unrestricted, self._routes())
-
-    def _routes(self) -> Routes | None:
-        if (first := self._prompt_routes) is None:
-            return None
-        later = np.frombuffer(bytes(self._later_routes), first.dtype).reshape(-1, *first.shape[1:])
-        return np.concatenate([first, later])
+        routes = np.concatenate(self._routes) if self._routes else None
+        return Completion(tokens, sampled, finish, usage, unrestricted, routes)
 
 
 class Scoring(Sequence):
