@@ -59,15 +59,15 @@ def __getattr__(name: str) -> Any:
 def train(
     config: "str | os.PathLike[str] | Mapping[str, Any] | Config", overrides: Sequence[str] = ()
 ) -> Path:
-    """Trains as a TOML file, or a mapping of its sections, describes. Returns the run's folder.
+    """Trains as a TOML file, or a mapping of its sections, describes. Returns `run.dir`.
 
     Raises InputError for bad config or data, and RunError when a run cannot go on.
     """
     # Imported here so that reward workers and `--help` start without PyTorch.
-    from milepost.config import load_config
+    from milepost.config import load_runs
 
-    settings = load_config(config, overrides)
+    configs = load_runs(config, overrides)
 
     from milepost import loop
 
-    return loop.train(settings)
+    return loop.train(configs)

@@ -14,8 +14,7 @@ from typing import Annotated
 
 import typer
 
-import milepost
-from milepost.config import ModelConfig, RolloutConfig, load_config
+from milepost.config import ModelConfig, RolloutConfig, load_config, load_runs
 from milepost.errors import InputError, RunError
 from milepost.observe.text import discard_output, json_line, print_text
 
@@ -67,9 +66,11 @@ def _options(
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model as a config file describes. The same command again resumes."""
     with _reporting_failures():
-        # Before `milepost.train` is looked up, which imports PyTorch.
-        settings = load_config(config, overrides or ())
-        milepost.train(settings)
+        configs = load_runs(config, overrides or ())  # Before PyTorch is imported, which takes seconds.
+
+        from milepost import loop
+
+        loop.train(configs)
 
 
 @app.command("eval")
@@ -83,7 +84,9 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
 
         print_text(f"Measuring {settings.model.path}", sys.stderr)
         if (final := settings.run.dir / "final").exists() and str(final) != settings.model.path:
-            print_text(f"To measure this run's trained model instead, add model.path={final}", sys.stderr)
+            merge = f"run `milepost export {final.parent} OUT --merge fp32`, and add model.path=OUT"
+            how = merge if settings.lora else f"add model.path={final}"
+            print_text(f"To measure this run's trained model instead, {how}", sys.stderr)
         results = evaluate_model(settings)
         for result in results:
             print_text(describe_result(result), sys.stderr)

@@ -1,5 +1,8 @@
 """The failures that are reported as a message rather than as a traceback of ours."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(Exception):
     """Bad config, data or model. The message names the file, row or key, and the remedy."""
@@ -42,3 +45,14 @@ class ContextFull(LimitReached):
 
 class SandboxError(Exception):
     """The sandbox itself failed, not a command in it. The episode is left unscored."""
+
+
+@contextmanager
+def naming_adapter(name: str) -> Iterator[None]:
+    """Says whose failure it is, where there are several."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        if name:
+            error.args = (f"The adapter {name}: {error}",)
+        raise

@@ -1,37 +1,41 @@
 """The only driver: take a batch, train, update the weights. Rollout goes on as far as staleness allows."""
 
 import signal
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from milepost.assembly import Restarts, Run, assemble
 from milepost.config import Config
-from milepost.errors import RunError
+from milepost.errors import RunError, naming_adapter
 from milepost.hardware import explaining_out_of_memory
 from milepost.runtime.interrupts import Interrupts
 
 
-def train(config: Config) -> Path:
+def train(configs: Mapping[str, Config]) -> Path:
+    """Takes a config for each adapter, by its name, or else one with no name."""
     interrupts = Interrupts()
     restarts = Restarts()
     while not interrupts.received and restarts.is_due():
-        with restarts.after_a_lost_rank(), explaining_out_of_memory(), assemble(config) as run:
-            if run:
-                restarts.begin(run.first_step)
-                interrupts.run(_train(run, config.run.steps, interrupts))
+        with restarts.after_a_lost_rank(), explaining_out_of_memory(), assemble(configs) as runs:
+            if runs:
+                restarts.begin(runs[0].first_step)
+                interrupts.run(*(_train(run, interrupts) for run in runs))
     if interrupts.received == signal.SIGINT:
         raise KeyboardInterrupt
     if interrupts.received:
         raise RunError(f"Stopped by {interrupts.received.name}.")
-    return config.run.dir
+    name, config = next(iter(configs.items()))
+    return config.run.dir.parent if name else config.run.dir
 
 
-async def _train(run: Run, steps: int, interrupts: Interrupts) -> None:
+async def _train(run: Run, interrupts: Interrupts) -> None:
     recorder, saver, stoppable = run.recorder, run.saver, interrupts.stoppable
     async with AsyncExitStack() as running:
+        running.enter_context(naming_adapter(run.adapter))
         await stoppable(run.start(running))
         await stoppable(run.evaluate(run.first_step - 1))
-        for step in range(run.first_step, steps + 1):
+        for step in range(run.first_step, run.last_step + 1):
             with recorder.timing("rollout"):
                 batch = await stoppable(run.scheduler.next_batch(step - 1, recorder.progress.phase))
             with recorder.timing("train"):

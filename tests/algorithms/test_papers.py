@@ -10,12 +10,14 @@ import torch
 
 from milepost import InputError
 from milepost.algorithms import Algorithm, policy_loss
+from milepost.algorithms.losses import value_loss
 from milepost.config import AlgorithmConfig, load_config
 from milepost.models import TokenScores
 from milepost.trace import Episode, Example, Group, Score, Span, Trace, Turn
 from tests.support.models import sampled_span
 
-LIMIT, GROUPS, SIZE, BETA = 10, 3, 4, 0.3
+LIMIT, GROUPS, SIZE, BETA, GAMMA, LAMBDA = 10, 3, 4, 0.3, 0.9, 0.8
+PPO = {"name": "ppo", "kl_coef": BETA, "discount": GAMMA, "gae_lambda": LAMBDA}
 
 
 class Reply:
@@ -25,6 +27,7 @@ class Reply:
         self.reference = self.old + torch.tensor(rng.normal(0, 0.3, length)).float()
         self.now = (self.old + torch.tensor(rng.normal(0, moved_by, length)).float()).requires_grad_()
         self.entropies = torch.tensor(rng.uniform(0, 2, length)).float().requires_grad_()
+        self.values = rng.normal(0, 1, length)
         span = sampled_span([9] * length, Span(np.int32([5])))
         span.sampled.logprobs[:] = self.old.numpy()
         self.episode = Episode(name, Example("", []), Trace((span,)), "", "stop", Score(self.reward))
@@ -100,6 +103,26 @@ def reinforce_plus_plus(groups):
     )
 
 
+def generalised_advantage(reply, t):
+    """Schulman et al. (2016), with Ziegler et al.'s (2019) KL term in each token's reward."""
+    rewards, values = (-BETA * (reply.old - reply.reference)).tolist(), [*reply.values, 0]
+    rewards[-1] += reply.reward
+    return sum(
+        (GAMMA * LAMBDA) ** (k - t) * (rewards[k] + GAMMA * values[k + 1] - values[k])
+        for k in range(t, len(reply))
+    )
+
+
+def ppo(groups):
+    """Schulman et al. (2017), with advantages whitened over the batch."""
+    tokens = [(reply, t) for group in groups for reply in group for t in range(len(reply))]
+    advantages = [generalised_advantage(*token) for token in tokens]
+    mean, spread = statistics.mean(advantages), statistics.stdev(advantages)
+    pairs = zip(tokens, advantages, strict=True)
+    total = sum(clipped(reply.ratios[t], (own - mean) / spread, 0.2, 0.2) for (reply, t), own in pairs)
+    return total / len(tokens)
+
+
 def gspo(groups):
     """Zheng et al. (2025)."""
     total = 0
@@ -147,6 +170,7 @@ def loss_in_pieces(config, groups, rng):
     credit = algorithm.credit(
         [Group("", tuple(reply.episode for reply in group)) for group in groups],
         algorithm.kl_costs(episodes, known),
+        {reply.episode.id: reply.values for reply in replies},
     )
     inputs = algorithm.inputs(episodes, credit, known, lambda: TokenScores(*(x.detach() for x in now)), True)
     sums = [
@@ -167,6 +191,7 @@ def loss_in_pieces(config, groups, rng):
         (dr_grpo, 0.3, {"name": "dr_grpo"}),
         (rloo, 0, {"name": "rloo", "kl_coef": BETA}),
         (reinforce_plus_plus, 0.3, {"name": "reinforce++", "kl_coef": BETA}),
+        (ppo, 0.3, PPO),
         (gspo, 1e-3, {"name": "gspo"}),
         (gspo, 1e-3, {"loss": "gspo", "average": "sequence"}),
         (cispo, 1.5, {"name": "cispo"}),
@@ -223,6 +248,40 @@ def conversation(reward, *turns):
     return Episode("e", Example("", []), Trace(leaves[::-1]), "", "stop", Score(reward), turns=talk)
 
 
+def test_the_critic_regresses_on_each_tokens_lambda_return():
+    reply = Reply(np.random.default_rng(1), "e", 0)
+    algorithm = Algorithm(AlgorithmConfig(**PPO), LIMIT)
+    costs = algorithm.kl_costs(
+        [reply.episode], {"start_logprobs": reply.old, "reference_logprobs": reply.reference}
+    )
+    credit = algorithm.credit([Group("", (reply.episode,))], costs, {"e": reply.values})["e"]
+    errors = torch.tensor([generalised_advantage(reply, t) for t in range(len(reply))])
+    values = torch.tensor(reply.values, requires_grad=True)
+    loss = value_loss(TokenScores(values, values), {"returns": torch.tensor(credit.returns)})["loss"]
+    assert len(reply) > 3
+    assert loss.item() == pytest.approx(errors.square().sum().item() / 2, rel=1e-5)
+    assert torch.autograd.grad(loss, values)[0].tolist() == pytest.approx((-errors).tolist(), rel=1e-5)
+
+
+def gae_credit(episode, values, **settings):
+    algorithm = Algorithm(AlgorithmConfig(name="ppo", scale_advantages=False, **settings), LIMIT)
+    return algorithm.credit([Group("", (episode,))], {}, {"e": np.float64(values)})["e"]
+
+
+def test_tool_output_is_no_step_of_gae():
+    episode = conversation(1.0, (None, 1), (0, 1))
+    episode = replace(episode, trace=Trace((Span(np.int32([8]), episode.trace.leaves[0]),)))
+    assert gae_credit(episode, [0, 0], discount=0.5).returns.tolist() == [0.5, 1]
+
+
+def test_gae_gives_a_turn_its_own_reward_and_the_mean_value_of_its_branches():
+    episode = conversation(0.0, (None, 1), (0, 1), (0, 1))
+    episode = replace(episode, score=Score(11.0, turns=[1.0, 0.0, 0.0]))
+    credit = gae_credit(episode, [0.5, 2, 4], gae_lambda=0)
+    assert credit.returns.tolist() == [1 + (2 + 4) / 2, 10, 10]
+    assert credit.by_turn == [3.5, 6, 8]
+
+
 def test_a_return_passes_over_tool_output_and_averages_over_branches():
     episode = conversation(100.0, (None, 2), (0, 1), (0, 2))
     assert episode.trace.turns_of_tokens().tolist() == [0, 0, 2, 2, 1]
@@ -263,7 +322,8 @@ def test_no_baseline_makes_an_advantage_of_rounding(name, rewards):
     ("settings", "complaint"),
     [
         ({"loss": "gpso"}, "one of ppo, gspo, cispo"),
-        ({"advantage": "gae"}, "one of grpo, rloo"),
+        ({"advantage": "vtrace"}, "one of grpo, rloo"),
+        ({"discount": 0.9}, "no effect without a critic"),
         ({"kl_estimator": "k1", "kl_coef": 0.1}, "would scale to full size"),
         ({"kl_estimator": "k2"}, "no effect without algorithm.kl_coef"),
         ({"length_penalty_share": 0.5}, "no effect without algorithm.length_penalty"),

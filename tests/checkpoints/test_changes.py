@@ -31,7 +31,8 @@ FIXED = {
     "top_k stop_tokens stop_strings kv_on_update replay",
     "schedule": "max_staleness on_stale replace_flat_groups buffer",
     "algorithm": "name advantage scale_advantages loss average clip_low clip_high kl_coef kl_estimator "
-    "entropy_coef length_penalty length_penalty_share correction correction_limit",
+    "entropy_coef length_penalty length_penalty_share correction correction_limit "
+    "discount gae_lambda critic_lr",
     "train": "backend lr warmup_steps lr_schedule betas weight_decay max_grad_norm updates_per_step "
     "replay_routing freeze_experts",
     "lora": "rank alpha targets",

@@ -17,14 +17,18 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
     pool = PagePool(int(rng.integers(8, 40)))
     max_running, prefill_tokens = int(rng.integers(1, 12)), int(rng.integers(1, 80))
     keep_context, opening = seed % 2 == 1, rng.integers(0, 2, 80)
-    scheduler, cache, live = Scheduler(pool, max_running, prefill_tokens, keep_context), {}, []
+    adapters, cache, live = 1 + seed % 3, {}, []
+    scheduler = Scheduler(pool, max_running, prefill_tokens, keep_context, adapters)
+
+    def content(sequence, end):
+        return sequence.context_version, sequence.adapter, sequence.tokens[:end]
 
     def cells(sequence, start, end):
-        """Each holds the oldest version that went into it, and its tokens."""
-        assert keep_context or sequence.context_version == scheduler.version
+        """Each holds the oldest version that went into it, its adapter and its tokens."""
+        assert keep_context or sequence.context_version == scheduler.versions[sequence.adapter]
         for position in range(start, end):
             page, offset = divmod(position, PAGE_TOKENS)
-            yield (sequence.pages[page], offset), (sequence.context_version, sequence.tokens[: position + 1])
+            yield (sequence.pages[page], offset), content(sequence, position + 1)
 
     for turn in range(20_000):
         if turn < 100 and rng.random() < 0.15:
@@ -33,7 +37,8 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
                 *rng.integers(0, 2, rng.integers(0, 2)),
             ]
             for _ in range(rng.integers(1, 5)):
-                live.append(Sequence(request(prompt, max_new_tokens=int(rng.integers(1, 45)))))
+                first_turn = request(prompt, max_new_tokens=int(rng.integers(1, 45)))
+                live.append(Sequence(replace(first_turn, adapter=int(rng.integers(adapters)))))
                 scheduler.add(live[-1])
             if rng.random() < 0.5:
                 live.append(Scoring("score", np.int32([*prompt, 1]), int(rng.integers(1, len(prompt) + 1))))
@@ -42,7 +47,8 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
             scheduler.forget_cache()
             cache.clear()
         if turn < 200 and rng.random() < 0.02:
-            scheduler.change_version(scheduler.version + 1)
+            changed = int(rng.integers(adapters))
+            scheduler.change_version(scheduler.versions[changed] + 1, changed)
         if live and rng.random() < 0.02:
             scheduler.remove(live.pop(rng.integers(len(live))))
         if not live:
@@ -56,32 +62,34 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
         rows = [cell for chunk in batch.chunks for cell in cells(*chunk)]
         assert len(dict(rows)) == batch.rows
         assert all(end > start for _, start, end in batch.chunks)
+        assert (order := [adapter for _, (_, adapter, _) in rows]) == sorted(order)
         cache.update(rows)
         for sequence, _, end in batch.chunks:
-            assert all(cache[slot] == content for slot, content in cells(sequence, 0, end))
+            assert all(cache[slot] == held for slot, held in cells(sequence, 0, end))
         for source, target in batch.page_copies:
             cache.update({(target, n): cache.get((source, n)) for n in range(PAGE_TOKENS)})
         scored = [(s, n) for s, positions in batch.scoring for n in range(positions.start, positions.stop)]
         for (scoring, position), row in zip(scored, batch.scoring_rows, strict=True):
-            assert rows[row][1] == (scheduler.version, scoring.tokens[: position + 1])
-            scoring.scores[position] = scheduler.version + 1
+            assert rows[row][1] == (scheduler.versions[0], 0, scoring.tokens[: position + 1])
+            scoring.scores[position] = scheduler.versions[0] + 1
             if position == len(scoring.tokens) - 1:
-                assert set(scoring.completion("length").sampled.logprobs) == {scheduler.version + 1}
+                assert set(scoring.completion("length").sampled.logprobs) == {scheduler.versions[0] + 1}
                 scheduler.remove(scoring)
                 live.remove(scoring)
         for sequence, row in zip(batch.drawing, batch.drawing_rows, strict=True):
-            assert rows[row][1] == (sequence.context_version, sequence.tokens)
+            assert rows[row][1] == content(sequence, None)
             assert sequence.drawn or sequence.context_version in (
-                scheduler.version,
+                scheduler.versions[sequence.adapter],
                 sequence.request.kept_version,
             )
-            sequence.expect(row, scheduler.version)
+            sequence.expect(row, scheduler.versions[sequence.adapter])
             sequence.fill(Draw(int(rng.integers(0, 2)), 0.0, 0.0, None))
             if sequence.finish(str):
                 scheduler.remove(sequence)
                 live.remove(sequence)
                 if len(sequence.tokens) < 80 and turn < 300:
                     next_turn = request([*sequence.tokens, 1], max_new_tokens=int(rng.integers(1, 30)))
+                    next_turn = replace(next_turn, adapter=sequence.adapter)
                     live.append(Sequence(replace(next_turn, kept_version=sequence.context_version)))
                     scheduler.add(live[-1])
 

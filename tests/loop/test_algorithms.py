@@ -21,6 +21,7 @@ OWN = REWARDS.with_stem("own_algorithms")
             "rollout.samples_per_prompt=1",
             "rollout.prompts_per_step=32",
         ],
+        ["algorithm.name=ppo", "train.updates_per_step=2", "algorithm.critic_lr=1e-3"],
         ["algorithm.name=gspo", "train.updates_per_step=2"],
         ["algorithm.name=cispo", "train.updates_per_step=2"],
     ],

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from milepost.algorithms.advantages import Credit, Doubles, batch_advantages, group_advantages
+from milepost.algorithms.advantages import (
+    Credit,
+    Doubles,
+    centred,
+    generalised_advantages,
+    group_advantages,
+    returns_to_go,
+)
 from milepost.algorithms.corrections import correct, log_ratio
 from milepost.algorithms.own import OwnAdvantage, OwnLoss
 from milepost.config import AlgorithmConfig
@@ -45,23 +52,37 @@ class Algorithm:
         if not self._charges_kl:
             return {}
         costs = self.config.kl_coef * log_ratio(known["start_logprobs"], known["reference_logprobs"]).double()
-        parts = costs.split(_lengths(episodes))
-        return {episode.id: part.numpy() for episode, part in zip(episodes, parts, strict=True)}
+        return by_episode(episodes, costs)
 
-    def credit(self, groups: Sequence[Group], costs: Mapping[str, Doubles]) -> dict[str, Credit]:
-        """By episode id. An unscored episode has none, unless it is a demonstration."""
+    def credit(
+        self,
+        groups: Sequence[Group],
+        costs: Mapping[str, Doubles],
+        values: Mapping[str, Doubles] | None = None,
+    ) -> dict[str, Credit]:
+        """By episode id, like a critic's `values`. An unscored episode has none, unless it is written."""
         if self._recipe.advantage == "uniform":
             return {
                 e.id: Credit.of_turns(e, [1.0] * len(e.turns)) for group in groups for e in group.episodes
             }
-        by_token = self._recipe.advantage == "reinforce++"
+        by_token = self._recipe.advantage in ("reinforce++", "gae")
         groups = [
             replace(group, episodes=tuple(self._charged(e, {} if by_token else costs) for e in group.scored))
             for group in groups
         ]
         episodes = [episode for group in groups for episode in group.episodes]
+        scale = self._recipe.scale_advantages
+        if self.config.has_critic:
+            assert values is not None
+            decays = self.config.discount, self.config.gae_lambda
+            credit = {
+                e.id: generalised_advantages(e, costs.get(e.id), values[e.id], *decays)
+                for e in episodes
+                if e.id in values
+            }
+            return centred(credit, scale) if scale else credit
         if by_token:
-            return batch_advantages(episodes, costs, self._recipe.scale_advantages)
+            return centred({e.id: returns_to_go(e, costs.get(e.id)) for e in episodes}, scale)
         by_turn = (
             self._own_advantage(groups) if self._own_advantage else group_advantages(groups, self.config)
         )
@@ -134,6 +155,11 @@ def describe_recipe(config: AlgorithmConfig, updates_per_step: int) -> str | Non
     values = (f"{key} = {json.dumps(value)}" for key, value in recipe._asdict().items() if key not in idle)
     unclipped = " With one update in a step, nothing is clipped." * (updates_per_step == 1)
     return f"Algorithm {config.name}: {', '.join(values)}.{unclipped}"
+
+
+def by_episode(episodes: Sequence[Episode], column: Tensor) -> dict[str, Doubles]:
+    parts = column.double().split(_lengths(episodes))
+    return {episode.id: part.numpy() for episode, part in zip(episodes, parts, strict=True)}
 
 
 def _lengths(episodes: Sequence[Episode]) -> list[int]:

@@ -48,6 +48,11 @@ def policy_loss(
     return sums
 
 
+@remote
+def value_loss(scores: TokenScores, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {"loss": (scores.values - inputs["returns"]).square().sum() / 2}
+
+
 def _surrogate(
     config: AlgorithmConfig, logprobs: Tensor, start: Tensor, inputs: Mapping[str, Tensor]
 ) -> tuple[Tensor, Tensor]:

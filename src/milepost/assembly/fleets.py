@@ -17,7 +17,7 @@ from milepost.engines.native import NativeEngine, plan_cache_tokens
 from milepost.engines.process import EngineProcess
 from milepost.engines.router import Room
 from milepost.engines.supervised import SupervisedFleet
-from milepost.models import Model
+from milepost.models import Architecture, Model
 from milepost.runtime.workers import Slot
 from milepost.weights import Transport, open_transport
 
@@ -75,11 +75,18 @@ class FleetBuilder:
         return open_transport(site.transport, self.weights, bucket_bytes, timeout_s)
 
     def _settings(self, slot: Slot, most_episodes: int) -> RolloutConfig:
-        """With no more slots than this run can fill, since each costs cache memory and start-up time."""
-        shape, rollout = self.inputs.architecture, self.config.rollout
-        slots = min(rollout.max_running_requests, most_episodes)
-        rollout = rollout.model_copy(
-            update={"max_running_requests": slots, "max_context_tokens": shape.context_tokens}
-        )
-        tokens = plan_cache_tokens(shape, self.dtype, rollout, self.cache_bytes[slot])
-        return rollout.model_copy(update={"kv_cache_tokens": tokens})
+        shape, room_bytes = self.inputs.architecture, self.cache_bytes[slot]
+        return fit_settings(self.config.rollout, shape, self.dtype, room_bytes, most_episodes)
+
+
+def fit_settings(
+    rollout: RolloutConfig, shape: Architecture, dtype: torch.dtype, room_bytes: int, most_episodes: int
+) -> RolloutConfig:
+    """With no more slots than can be filled, since each costs cache memory and start-up time."""
+    slots = min(rollout.max_running_requests, most_episodes)
+    rollout = rollout.model_copy(
+        update={"max_running_requests": slots, "max_context_tokens": shape.context_tokens}
+    )
+    return rollout.model_copy(
+        update={"kv_cache_tokens": plan_cache_tokens(shape, dtype, rollout, room_bytes)}
+    )

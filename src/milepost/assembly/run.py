@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Run:
+    adapter: str
+    """Its name in `[adapters]`, or else empty."""
     first_step: int
+    last_step: int
     fleet: Fleet
     evaluation_fleet: Fleet | None
     scheduler: Scheduler | Stateless

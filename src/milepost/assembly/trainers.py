@@ -1,22 +1,30 @@
-"""Builds the trainer, once it is known to fit."""
+"""Builds the trainers, once they are known to fit."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.layout import Layout
+from milepost.assembly.plan import Plan
 from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import Config, TrainConfig
 from milepost.errors import InputError
 from milepost.kernels import select_kernels
-from milepost.models import Architecture
+from milepost.models import Architecture, Model
 from milepost.models.architecture import DecoderArchitecture
 from milepost.trainers import DeviceTrainer, Trainer
 from milepost.trainers.memory import frozen_dtype, frozen_parameters, state_bytes
 from milepost.trainers.sequence import check_heads
 from milepost.weights.checksum import fp32_checksums
+
+
+class Trainers(NamedTuple):
+    policy: Trainer
+    critic: Trainer | None
 
 
 def weight_bytes(inputs: Inputs, layout: Layout) -> int:
@@ -31,17 +39,22 @@ def engine_bytes(config: Config, inputs: Inputs, layout: Layout) -> int:
     return weight_bytes(inputs, layout) + (tower - shared) * layout.dtype.itemsize
 
 
-def check_trainer(config: Config, inputs: Inputs, layout: Layout) -> None:
-    _check_parallelism(inputs.architecture, config.train)
-    check_heads(inputs.architecture, config.train.sequence_ranks)
-    _check_experts(inputs.architecture, config.train)
+def check_trainers(plans: Sequence[Plan]) -> None:
+    for plan in plans:
+        _check_parallelism(plan.inputs.architecture, plan.config.train)
+        check_heads(plan.inputs.architecture, plan.config.train.sequence_ranks)
+        _check_experts(plan.inputs.architecture, plan.config.train)
+    config, inputs, layout = plans[0].config, plans[0].inputs, plans[0].layout
     weights, shards = weight_bytes(inputs, layout), config.train.ranks // config.train.replicas
     frozen = frozen_parameters(inputs.architecture, config.train)
     state = state_bytes(inputs.architecture, layout.dtype, not layout.trainer_is_here, frozen)
     # A rank in a process of its own casts its shards in order to send them.
     copies = 0 if config.lora else bool(config.algorithm.kl_coef) + (not layout.trainer_is_here)
     shared = frozen * layout.dtype.itemsize if layout.trainer_is_here else 0
-    rank_bytes = (state + copies * (weights - shared)) // shards
+    others = sum(1 + plan.config.algorithm.has_critic for plan in plans) - 1
+    rank_bytes = (
+        state + others * (state - shared * bool(config.lora)) + copies * (weights - shared)
+    ) // shards
     can_freeze = inputs.architecture.mixture and not frozen
     for place, slot in {slot.place: slot for slot in layout.trainer}.items():
         needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(
@@ -78,39 +91,52 @@ def _check_experts(shape: Architecture, config: TrainConfig) -> None:
         )
 
 
-def load_trainer(
-    config: Config, inputs: Inputs, layout: Layout, threads: int, logs: Path, stack: ExitStack
-) -> tuple[Trainer, str]:
-    """With it comes a fingerprint of the starting model, which does not depend on the ranks."""
-    trainer: Trainer
-    keep_reference, staging = config.algorithm.kl_coef > 0, layout.staging_bytes(weight_bytes(inputs, layout))
-    if layout.trainer_is_here:
-        kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
-        frozen_as = frozen_dtype(inputs.architecture, config.train, layout.dtype)
-        masters = inputs.pretrained.build(
-            inputs.architecture, kernels, torch.float32, layout.device, frozen_as=frozen_as
-        )
-        sums = fp32_checksums(inputs.pretrained.weights(), layout.device)
-        untrained = {} if config.lora else inputs.pretrained.untrained
-        trainer = DeviceTrainer(
-            masters, layout.dtype, config.train, config.run.steps, keep_reference, staging, untrained
-        )
-    else:
-        from milepost.trainers.fsdp import RankSettings, ShardedTrainer
+def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tuple[list[Trainers], str]:
+    """With them comes a fingerprint of the starting model, which does not depend on the ranks."""
+    pretrained, layout = plans[0].inputs.pretrained, plans[0].layout
+    base: Model | None = None
 
-        settings = RankSettings(
-            config.model,
-            config.train,
-            config.run.steps,
-            inputs.architecture.context_tokens,
-            layout.dtype,
-            keep_reference,
-            staging,
-            config.lora,
-            config.run.seed,
+    def load(plan: Plan, is_critic: bool) -> Trainer:
+        nonlocal base
+        config, shape = plan.config, replace(plan.inputs.architecture, is_critic=is_critic)
+        train = config.critic_training if is_critic else config.train
+        keep_reference = config.algorithm.kl_coef > 0 and not is_critic
+        staging = layout.staging_bytes(weight_bytes(plan.inputs, layout))
+        if not layout.trainer_is_here:
+            from milepost.trainers.fsdp import RankSettings, ShardedTrainer
+
+            settings = RankSettings(
+                config.model,
+                train,
+                config.run.steps,
+                shape.context_tokens,
+                layout.dtype,
+                keep_reference,
+                staging,
+                config.lora,
+                config.run.seed,
+                is_critic,
+            )
+            logs = plan.folder.logs / "critic" if is_critic else plan.folder.logs
+            return stack.enter_context(ShardedTrainer(settings, shape, layout.trainer, threads, logs))
+        if base and shape.adapter:
+            masters = pretrained.build_on(base, shape, torch.float32)
+        else:
+            kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
+            frozen_as = frozen_dtype(shape, train, layout.dtype)
+            base = masters = pretrained.build(
+                shape, kernels, torch.float32, layout.device, frozen_as=frozen_as
+            )
+        untrained = {} if config.lora or is_critic else pretrained.untrained
+        return DeviceTrainer(
+            masters, layout.dtype, train, config.run.steps, keep_reference, staging, untrained
         )
-        trainer = sharded = stack.enter_context(
-            ShardedTrainer(settings, inputs.architecture, layout.trainer, threads, logs)
-        )
-        sums = sharded.starting_checksums
-    return trainer, model_fingerprint(inputs.pretrained, sums)
+
+    trainers = [
+        Trainers(load(plan, False), load(plan, True) if plan.config.algorithm.has_critic else None)
+        for plan in plans
+    ]
+    sums = getattr(trainers[0].policy, "starting_checksums", None)  # Ranks have shared the reading.
+    return trainers, model_fingerprint(
+        pretrained, sums or fp32_checksums(pretrained.weights(), layout.device)
+    )

@@ -1,43 +1,33 @@
 """From a config, and whatever its run folder already holds, to a run that is ready to start."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from milepost import hardware
-from milepost.algorithms import Algorithm, describe_recipe
-from milepost.assembly.evaluation import build_measure, build_sets, most_episodes
+from milepost.assembly.adapters import check_sharing, share_engine
+from milepost.assembly.description import describe_run
+from milepost.assembly.evaluation import build_measure, build_sets
 from milepost.assembly.fleets import FleetBuilder
-from milepost.assembly.inputs import Inputs, fingerprint, read_datasets
-from milepost.assembly.layout import Layout
-from milepost.assembly.placement import fit_to_model, plan_layout
-from milepost.assembly.preflight import check_folders, check_programs, check_supervised_settings
-from milepost.assembly.replay import NoFleet, Replay
+from milepost.assembly.inputs import Inputs
+from milepost.assembly.plan import Plan, plan_runs
+from milepost.assembly.replay import NoFleet
 from milepost.assembly.run import Run
-from milepost.assembly.trainers import check_trainer, engine_bytes, load_trainer
-from milepost.checkpoints import Checkpointer, Start, find_start
+from milepost.assembly.trainers import Trainers, check_trainers, engine_bytes, load_trainers
+from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Saver
 from milepost.config import Config
-from milepost.content import images_in
-from milepost.data import Dataset, example_at
-from milepost.data.listing import listing
-from milepost.data.row import is_empty
+from milepost.data import example_at
 from milepost.engines.fleet import Fleet
-from milepost.errors import InputError
-from milepost.evaluation import Evaluator, External, HeldOutLoss, Measure, Report, Snapshots, check_external
+from milepost.evaluation import Evaluator, External, HeldOutLoss, Measure, Report, Snapshots
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
-from milepost.models.general.architecture import describe_path
-from milepost.models.lora.targets import describe_adapter
-from milepost.models.vision.processor import ImageProcessor
-from milepost.observe import Progress, RunFolder
+from milepost.observe import RunFolder
 from milepost.observe.recorder import Recorder
-from milepost.runtime.tracebacks import user_traceback
-from milepost.runtime.user_code import load_callable
-from milepost.runtime.workers import Place, Slot
 from milepost.schedule.buffer import Buffer
+from milepost.schedule.critic import Critic
 from milepost.schedule.demonstrations import Demonstrations
 from milepost.schedule.learner import Learner
 from milepost.schedule.ledger import Ledger
@@ -53,21 +43,11 @@ from milepost.trainers.memory import pass_bytes
 
 
 @contextmanager
-def assemble(config: Config) -> Iterator[Run | None]:
-    """None when the folder already holds the finished run."""
+def assemble(configs: Mapping[str, Config]) -> Iterator[list[Run]]:
+    """Those that are not finished. Several are adapters, and take turns on one trainer's thread."""
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(config.run.steps))
-        progress.phase("checking the run folder")
-        folder = stack.enter_context(RunFolder(config.run))
-        start = find_start(folder, config, progress.warn)
-        if start.finished:
-            progress.note(
-                f"This run has done its {start.step} steps, and its model is in {folder.path / 'final'}\n"
-                "Raise run.steps to train on, or set run.dir to a new folder."
-            )
-            yield None
-        else:
-            yield _build(config, start, folder, progress, stack)
+        plans = list(plan_runs(configs, stack))
+        yield _build_all(plans, stack) if plans else []
 
 
 class _Sampling(NamedTuple):
@@ -79,90 +59,77 @@ class _Sampling(NamedTuple):
     measure: Measure | None
 
 
-def _build(config: Config, start: Start, folder: RunFolder, progress: Progress, stack: ExitStack) -> Run:
-    progress.phase("checking the data, task and model")
-    layout, buffer = plan_layout(config, stack, has_trainer=True), _load_buffer(config)
-    algorithm = Algorithm(config.algorithm, config.rollout.max_new_tokens, config.task.max_episode_tokens)
-    check_programs(config, layout)
-    if config.is_supervised:
-        check_supervised_settings(config, progress.warn)
-    hardware.make_current(layout.own_device)
-    paths = [config.data.path, *(config.eval.data.values() if config.eval else ())]
-    datasets = read_datasets(config, paths, config.is_supervised)
-    task, saved = Task(config.task, config.sandbox, progress.warn, layout.cluster), config.rollout.replay
-    if config.rolls_out:
-        stack.enter_context(task)
-    if not saved and config.eval and config.eval.mode == "external":
-        check_external(config.eval)
-    inputs = Inputs(config, datasets, progress, config.is_supervised)
-    layout = fit_to_model(layout, config, inputs.architecture)
-    replay = (
-        Replay(saved, config.run.steps, inputs.architecture, inputs.sampling.records_routes, progress.warn)
-        if saved
-        else None
-    )
-    fingerprints = {"data.path": fingerprint(inputs.examples(config.data.path))}
-    start.check_input("data.path", fingerprints["data.path"])
-    check_trainer(config, inputs, layout)
-
-    progress.phase("loading the model")
-    folder.claim()
-    weights_dir = config.weights.dir or folder.weights
-    check_folders(config, layout, weights_dir, progress.warn)
+def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[Run]:
+    layout, shares = plans[0].layout, len(plans) > 1
+    if shares:
+        check_sharing(plans)
+    check_trainers(plans)
+    for plan in plans:
+        plan.claim_folders()
     threads = stack.enter_context(layout.sharing_cores())
-    trainer, fingerprints["model.path"] = load_trainer(config, inputs, layout, threads, folder.logs, stack)
-    start.check_input("model.path", fingerprints["model.path"])
-    start.restore(trainer)
-    trainer_thread = stack.enter_context(
+    trainers, model_fingerprint = load_trainers(plans, threads, stack)
+    for plan, own in zip(plans, trainers, strict=True):
+        plan.start.check_input("model.path", model_fingerprint)
+        plan.start.restore(*own)
+    thread = stack.enter_context(
         ThreadPoolExecutor(1, "trainer", hardware.make_current, (layout.own_device,))
     )
+    fleets = share_engine(plans, _model_of(trainers[0].policy)) if shares else [None]
+    return [
+        _build(plan, own, thread, fleet, threads, model_fingerprint)
+        for plan, own, fleet in zip(plans, trainers, fleets, strict=True)
+    ]
+
+
+def _build(
+    plan: Plan,
+    trainers: Trainers,
+    thread: Executor,
+    shared: Fleet | None,
+    threads: int,
+    model_fingerprint: str,
+) -> Run:
+    config, start, folder, progress, inputs = plan.config, plan.start, plan.folder, plan.progress, plan.inputs
+    trainer, critic = trainers
     snapshots = Snapshots(
         folder.snapshots, partial(trainer.snapshot, whole_state=False, copy=True), inputs.export
     )
-    if replay:
-        sampling = _Sampling(NoFleet(), None, replay, None)
+    if plan.replay:
+        sampling = _Sampling(NoFleet(), None, plan.replay, None)
     elif config.is_supervised:
-        sampling = _supervision(config, inputs, trainer, trainer_thread, snapshots, folder)
+        sampling = _supervision(config, inputs, trainer, thread, snapshots, folder)
     else:
-        rank_bytes = pass_bytes(
-            inputs.architecture, layout.device, not layout.trainer_is_here, config.train.expert_ranks
-        )
-        builder = FleetBuilder(
-            config,
-            inputs,
-            layout.dtype,
-            layout.cache_bytes(engine_bytes(config, inputs, layout), rank_bytes),
-            threads,
-            partial(_copy_model, trainer),
-            folder.logs,
-            weights_dir,
-            progress.warn,
-        )
-        sampling = _build_sampling(builder, layout, buffer, task, snapshots, folder)
-    learner = Learner(trainer, algorithm, config.train.updates_per_step)
+        fleets = (shared, None) if shared else _build_fleets(plan, trainer, threads)
+        sampling = _build_sampling(plan, *fleets, snapshots)
+    neighbour = None if plan.layout.trainer_is_here else trainer
+    judge = Critic(critic, neighbour) if critic else None
+    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge)
 
     folder.begin(config, start.step)
     evaluator = None
     if config.eval and sampling.measure:
         report = Report(folder.write_eval, progress, folder.read_evals())
         evaluator = Evaluator(sampling.measure, config.eval, config.run.steps, report)
-    checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn)
+    fingerprints = {"data.path": plan.data_fingerprint, "model.path": model_fingerprint}
+    checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn, critic)
     return Run(
+        adapter=plan.adapter,
         first_step=start.step + 1,
+        last_step=config.run.steps,
         fleet=sampling.fleet,
         evaluation_fleet=sampling.evaluation_fleet,
         scheduler=sampling.scheduler,
         trainer=trainer,
-        take_turns=layout.take_turns,
+        take_turns=plan.layout.take_turns,
         learner=learner,
-        trainer_thread=trainer_thread,
+        trainer_thread=thread,
         evaluator=evaluator,
         saver=Saver(checkpointer, {"scheduler": sampling.scheduler, "learner": learner}, start, progress),
         recorder=Recorder(
             folder, progress, sampling.fleet, _promises_no_gap(config, inputs), config.is_supervised
         ),
         export=inputs.export,
-        describe=lambda: _describe(config, start, datasets[0], inputs, layout, sampling.fleet, trainer),
+        describe=partial(describe_run, plan, sampling.fleet, trainer),
     )
 
 
@@ -174,9 +141,9 @@ def _promises_no_gap(config: Config, inputs: Inputs) -> bool:
     return config.model.exact_logprobs and has_one_decoder and config.rolls_out
 
 
-def _copy_model(trainer: Trainer) -> Model:
+def _model_of(trainer: Trainer) -> Model:
     assert isinstance(trainer, DeviceTrainer)
-    return trainer.model.copy()
+    return trainer.model
 
 
 def _supervision(
@@ -200,36 +167,35 @@ def _supervision(
 
 
 def _build_sampling(
-    builder: FleetBuilder, layout: Layout, buffer: Buffer, task: Task, snapshots: Snapshots, folder: RunFolder
+    plan: Plan, fleet: Fleet, evaluation_fleet: Fleet | None, snapshots: Snapshots
 ) -> _Sampling:
-    config, inputs = builder.config, builder.inputs
-    fleet, evaluation_fleet = _build_fleets(builder, layout)
-    scheduler, measure = _build_scheduler(config, inputs, buffer, fleet, task), None
+    config, inputs, task = plan.config, plan.inputs, plan.task
+    scheduler, measure = _build_scheduler(config, inputs, plan.buffer, fleet, task), None
     if config.eval:
         engines = evaluation_fleet or fleet
         sets = build_sets(config.eval, config.run.seed, inputs, engines, task)
-        measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, folder)
+        measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
     return _Sampling(fleet, evaluation_fleet, scheduler, measure)
 
 
-def _load_buffer(config: Config) -> Buffer:
-    setting = config.schedule.buffer
-    try:
-        kind = load_callable(setting) if setting else Buffer
-        if not (isinstance(kind, type) and issubclass(kind, Buffer)):
-            raise InputError("It must be a subclass of milepost.Buffer.")
-        return kind(config.resolved_schedule, config.rollout.prompts_per_step)
-    except Exception as error:
-        reason = error if isinstance(error, InputError) else f"Making one failed:\n{user_traceback(error)}"
-        raise InputError(f'schedule.buffer: "{setting}" cannot be used. {reason}') from None
-
-
-def _build_fleets(builder: FleetBuilder, layout: Layout) -> tuple[Fleet, Fleet | None]:
+def _build_fleets(plan: Plan, trainer: Trainer, threads: int) -> tuple[Fleet, Fleet | None]:
     """The one that rolls out, and evaluation's own if it has one."""
-    config = builder.config
-    groups = (config.schedule.max_staleness + 1) * config.rollout.prompts_per_step
-    training = groups * config.rollout.samples_per_prompt
-    held_out = most_episodes(config.eval, builder.inputs) if config.eval else 0
+    config, inputs, layout = plan.config, plan.inputs, plan.layout
+    rank_bytes = pass_bytes(
+        inputs.architecture, layout.device, not layout.trainer_is_here, config.train.expert_ranks
+    )
+    builder = FleetBuilder(
+        config,
+        inputs,
+        layout.dtype,
+        layout.cache_bytes(engine_bytes(config, inputs, layout), rank_bytes),
+        threads,
+        lambda: _model_of(trainer).copy(),
+        plan.folder.logs,
+        plan.weights_dir,
+        plan.progress.warn,
+    )
+    training, held_out = plan.most_episodes
     if not layout.evaluation:
         return builder.build(layout.rollout, "engine", max(training, held_out)), None
     return (
@@ -253,66 +219,3 @@ def _build_scheduler(config: Config, inputs: Inputs, buffer: Buffer, fleet: Flee
         Refusals(config.schedule.max_refused_groups),
         RewardHealth(groups * samples),
     )
-
-
-def _describe(
-    config: Config,
-    start: Start,
-    data: Dataset,
-    inputs: Inputs,
-    layout: Layout,
-    fleet: Fleet,
-    trainer: Trainer,
-) -> str:
-    site, cache = layout.rollout, f"{fleet.router.cache_tokens} tokens of cache, " if config.rolls_out else ""
-    hardware_here = hardware.describe(layout.device, layout.dtype) if layout.trainer_is_here else None
-    ranks = f"{len(layout.trainer)} trainer ranks on {_places(layout.trainer)}"
-    engines = f"Engine processes: {len(site.slots)} on {_places(site.slots)}"
-    lines = [
-        f"Training {config.model.path} on {_describe_data(config, data, inputs)}.",
-        f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
-        describe_recipe(config.algorithm, config.train.updates_per_step),
-        config.is_supervised and _describe_unread(data),
-        describe_path(inputs.architecture),
-        describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
-        site.transport
-        and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}.",
-        config.rollout.replay and f"Replaying {config.rollout.replay}, with no engine and no evaluation.",
-        start.step and f"Resuming after step {start.step}.",
-        f"Results go to {config.run.dir}",
-    ]
-    return "\n".join(line for line in lines if isinstance(line, str))
-
-
-def _describe_data(config: Config, data: Dataset, inputs: Inputs) -> str:
-    examples = inputs.examples(data.path)
-    if config.is_supervised:
-        tokens = sum(episode.trace.sampled_tokens for episode in inputs.demonstrations[data.path])
-        epochs = config.run.steps * config.rollout.prompts_per_step / len(examples)
-        replies = f"{tokens:,} tokens of replies from {data.label_key!r}"
-        text = f"{len(examples)} rows for {epochs:.3g} epochs, with {replies}"
-    else:
-        labels = f"labels from {data.label_key!r}" if data.label_key else "no label column"
-        text = f"{len(examples)} prompts, with {labels}"
-    if isinstance(inputs.architecture.vision, ImageProcessor):
-        pictured = sum(bool(images_in(example.messages)) for example in examples)
-        text += f", and images{f' from {data.image_key!r}' if data.image_key else ''} in {pictured} of them"
-    return text
-
-
-def _describe_unread(data: Dataset) -> str | None:
-    """Nothing else of a supervised run would use them."""
-    keys = dict.fromkeys(
-        key for example in data.examples for key, cell in example.metadata.items() if not is_empty(cell)
-    )
-    unread = [key for key in keys if key != "reference_reply"]
-    return f"These columns are not learnt from: {listing(unread)}." if unread else None
-
-
-def _places(slots: Sequence[Slot]) -> str:
-    """Machine by machine, or only their number where there are many."""
-    gpus: dict[str, dict[str, None]] = {}
-    for address, names in (slot.place for slot in slots):
-        gpus.setdefault(address, {}).update(dict.fromkeys(names))
-    places = [str(Place(address, tuple(names))) for address, names in gpus.items()]
-    return " and ".join(places) if len(places) <= 2 else f"{len(places)} machines"

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from milepost.checkpoints.checkpoint import Checkpoint
+from milepost.checkpoints.checkpoint import CRITIC, Checkpoint
 from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import LoraConfig, ModelConfig
 from milepost.errors import InputError
@@ -40,7 +40,9 @@ class SavedAdapter:
         folder = checkpoint.path
         others = [file for file in checkpoint.files if file.suffix != ".safetensors"]
         contents = {file.relative_to(folder): file.read_bytes() for file in others}
-        contents = {path: data for path, data in contents.items() if path.parts[0] != "optimizer"}
+        contents = {
+            path: data for path, data in contents.items() if path.parts[0] not in ("optimizer", CRITIC)
+        }
         return cls(checkpoint, read_adapter(folder), load_file(folder / ADAPTER_WEIGHTS), contents)
 
     def write(self, folder: Path) -> None:

@@ -10,6 +10,8 @@ import torch
 from milepost.checkpoints.manifest import Damaged, Manifest, verify, write_manifest
 from milepost.trainers import Position, SavedState, Snapshot
 
+CRITIC = "critic"
+_COUNTS = ("updates", "microbatch_tokens")
 Export = Callable[[Snapshot, Path], dict[Path, str]]
 """Writes a snapshot into an empty folder, as a Hugging Face model. Returns the hashes of its large files."""
 
@@ -23,15 +25,26 @@ class RunState(NamedTuple):
     parts: dict[str, Any]
 
 
+class HeldState(NamedTuple):
+    """A trainer's."""
+
+    position: Position
+    snapshot: Snapshot
+
+
 def write_checkpoint(
-    folder: Path, run: RunState, position: Position, state: Snapshot, export: Export
+    folder: Path, run: RunState, policy: HeldState, critic: HeldState | None, export: Export
 ) -> None:
-    manifest = Manifest(
-        **run._asdict(),
-        dtype=str(position.dtype).removeprefix("torch."),
-        trainer={"updates": position.updates, "microbatch_tokens": position.microbatch_tokens},
-    )
-    write_manifest(folder, manifest, export(state, folder))
+    counts, hashes = _counts(policy.position), export(policy.snapshot, folder)
+    if critic:
+        counts |= _counts(critic.position, f"{CRITIC}/")
+        hashes |= critic.snapshot.write(folder / CRITIC)
+    dtype = str(policy.position.dtype).removeprefix("torch.")
+    write_manifest(folder, Manifest(**run._asdict(), dtype=dtype, trainer=counts), hashes)
+
+
+def _counts(position: Position, prefix: str = "") -> dict[str, int]:
+    return {f"{prefix}{name}": getattr(position, name) for name in _COUNTS}
 
 
 @dataclass(frozen=True)
@@ -42,10 +55,11 @@ class Checkpoint:
     manifest: Manifest
     files: list[Path]
 
-    def saved_state(self) -> SavedState:
-        counts, dtype = self.manifest.trainer, getattr(torch, self.manifest.dtype)
+    def saved_state(self, of_critic: bool = False) -> SavedState:
+        prefix = f"{CRITIC}/" if of_critic else ""
+        updates, tokens = (self.manifest.trainer[prefix + name] for name in _COUNTS)
         return SavedState(
-            self.path, self.files, Position(counts["updates"], counts["microbatch_tokens"], dtype)
+            self.path / prefix, self.files, Position(updates, tokens, getattr(torch, self.manifest.dtype))
         )
 
 

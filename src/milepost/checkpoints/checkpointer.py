@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from milepost.checkpoints.checkpoint import Export, RunState, write_checkpoint
+from milepost.checkpoints.checkpoint import Export, HeldState, RunState, write_checkpoint
 from milepost.config import Config
 from milepost.observe import RunFolder
 from milepost.observe.steps import list_steps, step_name
 from milepost.runtime import atomic
-from milepost.trainers import Position, Snapshot, Trainer
+from milepost.trainers import Trainer
 
 
 class Checkpointer:
@@ -26,8 +26,9 @@ class Checkpointer:
         export: Export,
         fingerprints: Mapping[str, str],
         warn: Callable[[str], None],
+        critic: Trainer | None = None,
     ) -> None:
-        self._folder, self._config, self._trainer = folder, config, trainer
+        self._folder, self._config, self._trainer, self._critic = folder, config, trainer, critic
         self._export, self._fingerprints, self._warn = export, dict(fingerprints), warn
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: asyncio.Future[None] | None = None
@@ -54,8 +55,8 @@ class Checkpointer:
         if not self._config.checkpoint.keep or step in (0, saved_step):
             return
         run = RunState(step, self._config.model_dump(mode="json"), self._fingerprints, parts_now)
-        position, state, is_copy = await self._loop.run_in_executor(self._thread, self._hold_state)
-        self._writing = self._loop.run_in_executor(self._thread, self._write, run, position, state)
+        policy, critic, is_copy = await self._loop.run_in_executor(self._thread, self._hold_state)
+        self._writing = self._loop.run_in_executor(self._thread, self._write, run, policy, critic)
         if not is_copy:
             await self.flush()
 
@@ -68,14 +69,15 @@ class Checkpointer:
     def _newest_step(self) -> int | None:
         return max(list_steps(self._folder.checkpoints), default=None)
 
-    def _hold_state(self) -> tuple[Position, Snapshot, bool]:
-        copy = self._trainer.can_copy_state()
-        return self._trainer.position(), self._trainer.snapshot(whole_state=True, copy=copy), copy
+    def _hold_state(self) -> tuple[HeldState, HeldState | None, bool]:
+        policy, is_copy = _hold(self._trainer)
+        critic, is_critic_a_copy = _hold(self._critic) if self._critic else (None, True)
+        return policy, critic, is_copy and is_critic_a_copy
 
-    def _write(self, run: RunState, position: Position, state: Snapshot) -> None:
+    def _write(self, run: RunState, policy: HeldState, critic: HeldState | None) -> None:
         try:
             with atomic.new_folder(self._folder.checkpoints / step_name(run.step)) as partial:
-                write_checkpoint(partial, run, position, state, self._export)
+                write_checkpoint(partial, run, policy, critic, self._export)
                 self._folder.sync()
         except OSError as error:
             safe = self._newest_step()
@@ -98,3 +100,9 @@ class Checkpointer:
 
     def _warn_from_thread(self, message: str) -> None:
         self._loop.call_soon_threadsafe(self._warn, message)
+
+
+def _hold(trainer: Trainer) -> tuple[HeldState, bool]:
+    """With whether it is a copy."""
+    copy = trainer.can_copy_state()
+    return HeldState(trainer.position(), trainer.snapshot(whole_state=True, copy=copy)), copy

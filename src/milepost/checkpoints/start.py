@@ -46,10 +46,12 @@ class Start:
                 "or set run.dir to a new folder."
             )
 
-    def restore(self, trainer: Trainer) -> None:
+    def restore(self, trainer: Trainer, critic: Trainer | None = None) -> None:
         if not self._checkpoint:
             return
         trainer.restore(saved := self._checkpoint.saved_state())
+        if critic:
+            critic.restore(self._checkpoint.saved_state(of_critic=True))
         # An automatic precision follows the hardware, which may have changed.
         if (dtype := saved.position.dtype) != trainer.dtype:
             self._warn(f"The run has computed in {dtype} so far, and goes on in {trainer.dtype} here.")

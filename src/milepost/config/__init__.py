@@ -1,7 +1,7 @@
 """A TOML file and overrides, as typed settings."""
 
 from milepost.config.algorithm import AlgorithmConfig
-from milepost.config.load import load_config
+from milepost.config.load import load_config, load_runs
 from milepost.config.lora import LoraConfig
 from milepost.config.sections import (
     CheckpointConfig,
@@ -40,4 +40,5 @@ __all__ = [
     "TrainConfig",
     "WeightsConfig",
     "load_config",
+    "load_runs",
 ]

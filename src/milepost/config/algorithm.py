@@ -9,7 +9,7 @@ from milepost.config.values import Name, Section
 Average = Literal["token", "sequence", "constant"]
 Correction = Literal["truncate", "mask", "none"]
 Estimator = Literal["k1", "k2", "k3"]
-_BUILT_IN = {"advantage": ("grpo", "rloo", "reinforce++"), "loss": ("ppo", "gspo", "cispo")}
+_BUILT_IN = {"advantage": ("grpo", "rloo", "reinforce++", "gae"), "loss": ("ppo", "gspo", "cispo")}
 
 
 class Recipe(NamedTuple):
@@ -35,6 +35,7 @@ _NAMED: dict[str, dict[str, Any]] = {
     "reinforce++": {"advantage": "reinforce++", "clip_high": 0.2, "kl_estimator": "k1"},
     "gspo": {"loss": "gspo", "average": "sequence"},
     "cispo": {"loss": "cispo"},
+    "ppo": {"advantage": "gae", "clip_high": 0.2, "kl_estimator": "k1"},
     "sft": {"advantage": "uniform", "loss": "likelihood", "correction": "none"},
 }
 _CLIPS: dict[str, dict[str, Any]] = {
@@ -46,12 +47,18 @@ _CLIPS: dict[str, dict[str, Any]] = {
 
 class AlgorithmConfig(Section):
     # What the name decides stays None, even in a run's saved config, so that another name still decides it.
-    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "sft"] = "grpo"
+    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "sft"] = "grpo"
     """The [algorithm](algorithms.md), which decides each setting here that is unset."""
     advantage: Name | None = None
-    """`grpo`, `rloo`, `reinforce++`, or your own as `file.py:function`."""
+    """`grpo`, `rloo`, `reinforce++`, `gae` with a critic, or your own as `file.py:function`."""
     scale_advantages: bool | None = None
-    """Divide advantages by their standard deviation: the group's, or for `reinforce++` the batch's."""
+    """Divide advantages by their standard deviation: the batch's for `reinforce++` and `gae`."""
+    discount: float = Field(default=1.0, ge=0, le=1)
+    """`gae`: what is left of a reward for each sampled token that comes before it."""
+    gae_lambda: float = Field(default=1.0, ge=0, le=1)
+    """`gae`: at 1 the critic is only a baseline. Below that, its values stand in for distant rewards."""
+    critic_lr: float | None = Field(default=None, gt=0)
+    """`gae`: the critic's learning rate. Unless given, five times `train.lr`."""
     loss: Name | None = None
     """`ppo`, `gspo`, `cispo`, or your own as `file.py:function`."""
     average: Average | None = None
@@ -81,6 +88,10 @@ class AlgorithmConfig(Section):
         named = _NAMED[self.name]
         return Recipe(**named | _CLIPS.get(self.loss or named.get("loss", ""), {}) | given)
 
+    @property
+    def has_critic(self) -> bool:
+        return self.recipe.advantage == "gae"
+
     def own(self, key: Literal["advantage", "loss"]) -> str | None:
         """The setting, if it names a user's function."""
         setting: str | None = getattr(self, key)
@@ -94,6 +105,9 @@ class AlgorithmConfig(Section):
             "clip_high": self.own("loss") and "with your own algorithm.loss",
             "kl_estimator": not self.kl_coef and "without algorithm.kl_coef",
             "length_penalty_share": not self.recipe.length_penalty and "without algorithm.length_penalty",
+            **dict.fromkeys(
+                ["discount", "gae_lambda", "critic_lr"], not self.has_critic and "without a critic"
+            ),
         }
         if self.name == "sft":
             acting = {"name", "average", "entropy_coef", "loss" if self.own("loss") else ""}

@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
+from milepost.config.adapters import ADAPTERS
 from milepost.config.keys import KEYS, plain_type
 from milepost.errors import InputError
 
@@ -23,6 +24,8 @@ def parse_override(override: str) -> dict[str, Any]:
 
 
 def _parse_value(key: str, text: str) -> Any:
+    if key.startswith(f"{ADAPTERS}."):
+        key = key.split(".", 2)[-1]
     if key.startswith("data.chat_template_args.") and text.lower() in ("true", "false"):
         text = text.lower()  # As text, Python's spelling of false would be true in a template.
     try:

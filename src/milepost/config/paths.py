@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from milepost.config.adapters import ADAPTERS
+
 
 def anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     """Start relative paths from `folder`. Values that are not paths are left for validation to report."""
@@ -12,6 +14,10 @@ def anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         table = settings.get(section)
         if isinstance(table, dict) and name in table:
             table[name] = _anchor_each(table[name], anchor, folder)
+    adapters = settings.get(ADAPTERS)
+    for own in adapters.values() if isinstance(adapters, dict) else ():
+        if isinstance(own, dict):
+            anchor_paths(own, folder)
 
 
 def _anchor_each(value: Any, anchor: Callable[[str, Path], str], folder: Path) -> Any:

@@ -377,6 +377,10 @@ class Config(Section):
         return not self.is_supervised and not self.rollout.replay
 
     @property
+    def critic_training(self) -> TrainConfig:
+        return self.train.model_copy(update={"lr": self.algorithm.critic_lr or 5 * self.train.lr})
+
+    @property
     def resolved_schedule(self) -> ScheduleConfig:
         """With what the algorithm's name decides of it."""
         if self.schedule.replace_flat_groups is not None:

@@ -42,6 +42,8 @@ class Request:
     """The experts of so many of the prompt's first tokens are not wanted again. The last one's always are."""
     images: Images = ()
     """Among the prompt's tokens. They are part of any cache's key."""
+    adapter: int = 0
+    """Its number, on an engine in this process that holds several."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +95,12 @@ class Engine(Generator, Protocol):
     async def wake(self) -> None: ...
 
 
-class LocalEngine(Engine, Protocol):
-    """In this process. Any other engine gets its weights through a transport."""
+class LocalEngine(Generator, Protocol):
+    """What a fleet asks of one in this process. Any other engine gets its weights through a transport."""
+
+    async def sleep(self) -> None: ...
+
+    async def wake(self) -> None: ...
 
     async def update_weights(self, version: int, weights: NamedWeights) -> None:
         """Every token drawn after this returns is drawn by the new weights."""

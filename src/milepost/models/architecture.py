@@ -95,6 +95,8 @@ class Architecture:
     adapter: Adapter | None = None
     """With one, all else is frozen."""
     adapter_parameters: int = 0
+    is_critic: bool = False
+    """It has a head that gives one number for each token, and learns that."""
 
     def packs(self, with_images: bool) -> bool:
         return self.packs_trees

@@ -59,7 +59,7 @@ class Decoder(Model):
         self.norm = new(hidden)
         self.head = self.embedding if architecture.tied_embeddings else new(vocab, hidden)
         self._rotations = _rotation_table(architecture).to(device)
-        self._attach_adapter(storage)
+        self._add_parts(storage)
 
     def forward(
         self,

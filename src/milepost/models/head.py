@@ -28,6 +28,11 @@ class TokenScores(NamedTuple):
     logprobs: Tensor
     entropies: Tensor
 
+    @property
+    def values(self) -> Tensor:
+        """What a critic gives in the place of `logprobs`: that of the context before each token."""
+        return self.logprobs
+
 
 @dataclass(frozen=True)
 class Distributions:
@@ -76,6 +81,9 @@ def chunk_bytes(device: torch.device) -> int:
 
 def score_tokens(model: Model, hidden: Tensor, tokens: Tensor, distributions: Distributions) -> TokenScores:
     """Differentiable scores of `tokens`, holding one chunk of logits at a time in both passes."""
+    if model.value_head is not None:
+        values = hidden.float() @ model.value_head[0].float()
+        return TokenScores(values, torch.zeros_like(values))
     if isinstance(model, GeneralModel):
         # Even without a token, all ranks need a gradient for the head.
         chunks = _chunks(

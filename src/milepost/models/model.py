@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from milepost.kernels import Kernels
 from milepost.models.architecture import Architecture
-from milepost.models.lora.layers import LowRank, Site, starting_factor
+from milepost.models.lora.layers import DOWN, LowRank, Site, starting_down
 
 Route = Callable[[int, Tensor], Tensor]
 """(number among the mixture layers, the `[rows, chosen]` experts that its router prefers) to those to use.
@@ -49,16 +49,17 @@ class Model(nn.Module, ABC):
         """`frozen_as` is the dtype of all but an adapter. Without one, it freezes the routed experts."""
         super().__init__()
         self.kernels, self.dtype, self.device, self.frozen_as = kernels, dtype, device, frozen_as
+        self.value_head: nn.Parameter | None = None
 
     @cached_property
     def named_rows(self) -> Mapping[str, Rows]:
-        """Where each of Hugging Face's weights lies, and any adapter's. Tied weights have one name."""
-        return {**self._base_rows(), **self._adapter_rows}
+        """Where each of Hugging Face's weights lies, and what is added. Tied weights have one name."""
+        return {**self._base_rows(), **self._added_rows}
 
     @property
     def published_rows(self) -> Mapping[str, Rows]:
         """Of the weights that make a version, which engines are sent and checkpoints hold."""
-        return self._adapter_rows or self.named_rows
+        return self._added_rows if self.architecture.adapter else self.named_rows
 
     @abstractmethod
     def sites(self) -> Iterator[Site]:
@@ -88,9 +89,11 @@ class Model(nn.Module, ABC):
         """One like this, without storage."""
 
     def tensors(self) -> list[Tensor]:
-        """All of its state. An adapter's comes last, so that the base's numbers do not depend on it."""
-        factors = {id(factor) for low_rank in self.low_ranks() for factor in low_rank.parameters()}
-        return sorted(self._state(), key=lambda tensor: id(tensor) in factors)
+        """All of its state. What is added comes last, so that the base's numbers do not depend on it."""
+        added: list[Tensor] = [factor for low_rank in self.low_ranks() for factor in low_rank.parameters()]
+        added += [] if self.value_head is None else [self.value_head]
+        identities = set(map(id, added))
+        return [tensor for tensor in self._state() if id(tensor) not in identities] + added
 
     def low_ranks(self) -> list[LowRank]:
         modules = self.modules() if self.architecture.adapter else ()
@@ -110,7 +113,7 @@ class Model(nn.Module, ABC):
         """Takes the memory that its first image would, for whoever is about to measure what is free."""
 
     def trained(self) -> list[Tensor]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return [tensor for tensor in self.tensors() if tensor.requires_grad]
 
     def named_weights(self) -> dict[str, Tensor]:
         """Views of all its tensors under Hugging Face's names."""
@@ -119,11 +122,14 @@ class Model(nn.Module, ABC):
     def published_weights(self) -> dict[str, Tensor]:
         return self._whole_views(self.published_rows)
 
-    def starting_factors(self) -> Iterator[tuple[str, Tensor]]:
-        """Any adapter's weights, before training."""
-        if adapter := self.architecture.adapter:
-            for name, factor in self.published_weights().items():
-                yield name, starting_factor(name, factor.shape, adapter.seed)
+    def starting_additions(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights that no file holds, before training: any adapter's, and any value head."""
+        adapter = self.architecture.adapter
+        for name, weight in self._whole_views(self._added_rows).items():
+            if adapter and name.endswith(DOWN):
+                yield name, starting_down(name, weight.shape, adapter.seed)
+            else:
+                yield name, torch.zeros(weight.shape)
 
     def named_views(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """Likewise, of other tensors with the shapes and order of `trained()`."""
@@ -141,18 +147,22 @@ class Model(nn.Module, ABC):
             give_storage(theirs, ours.detach().to(theirs.dtype, copy=not is_frozen))
         return copy
 
-    def _attach_adapter(self, storage: torch.device) -> None:
+    def _add_parts(self, storage: torch.device) -> None:
         if adapter := self.architecture.adapter:
             self.requires_grad_(False)
             for site in list(self.sites()):
                 if any(adapter.covers(site.module_of(name)) for name in site.outputs):
                     low_rank = LowRank(site, adapter, self.dtype, storage, self.device)
                     setattr(site.owner, site.attribute, low_rank)
+        if self.architecture.is_critic:
+            values = torch.zeros(1, self.architecture.hidden_size, dtype=self.dtype, device=storage)
+            self.value_head = nn.Parameter(values)
 
     @cached_property
-    def _adapter_rows(self) -> Mapping[str, Rows]:
+    def _added_rows(self) -> Mapping[str, Rows]:
         numbers = {id(tensor): number for number, tensor in enumerate(self.tensors())}
-        parts = (part for low_rank in self.low_ranks() for part in low_rank.named_parts())
+        parts = [part for low_rank in self.low_ranks() for part in low_rank.named_parts()]
+        parts += [] if self.value_head is None else [("value_head.weight", self.value_head, 0, 1)]
         return {name: Rows(numbers[id(tensor)], start, end) for name, tensor, start, end in parts}
 
     def _whole_views(self, places: Mapping[str, Rows]) -> dict[str, Tensor]:

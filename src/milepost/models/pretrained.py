@@ -32,7 +32,7 @@ from milepost.models.general.blueprint import Blueprint
 from milepost.models.general.model import GeneralModel
 from milepost.models.general.naming import Naming, name_weights
 from milepost.models.general.trials import examine, one_line
-from milepost.models.model import Model
+from milepost.models.model import Model, copy_weights, give_storage
 from milepost.models.vision.processor import TEXT_ONLY, ImageProcessor, NoImages, Vision, open_processor
 from milepost.models.vision.samples import drawn_image
 from milepost.models.vision.tower import Tower
@@ -169,7 +169,21 @@ class Pretrained:
             )
         if allocate:
             with self.reading_weights():
-                model.load_weights(chain(self.weights(), model.starting_factors()))
+                model.load_weights(chain(self.weights(), model.starting_additions()))
+        return model
+
+    def build_on(self, base: Model, shape: Architecture, dtype: torch.dtype) -> Model:
+        """With a new adapter, on the very weights that lie frozen in `base`."""
+        model, shared = (
+            self.build(shape, base.kernels, dtype, base.device, False, base.frozen_as),
+            base.tensors(),
+        )
+        for number, tensor in enumerate(model.tensors()):
+            is_own = tensor.requires_grad
+            give_storage(
+                tensor, torch.zeros_like(tensor, device=base.device) if is_own else shared[number].detach()
+            )
+        copy_weights(model.starting_additions(), model.published_weights())
         return model
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import Episode, Limit, Usage
+from milepost.trace import Episode, Limit, Usage, all_equal
 from milepost.trainers.routing import total_of
 
 Metrics = dict[str, float | int | None]
@@ -21,6 +21,7 @@ def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     return {
         **_rewards(batch, episodes),
         **_training(lesson),
+        **_critic(lesson),
         **_exactness(version, lesson),
         **_routing(lesson),
         **_schedule(version, batch),
@@ -84,9 +85,22 @@ def _training(lesson: Lesson) -> Metrics:
         else None,
         "grad_norm": _mean(update.grad_norm for update in updates),
         "lr": updates[-1].lr if updates else None,
-        "train/skipped_updates": sum(not update.applied for update in updates),
+        "train/skipped_updates": sum(share.has_skipped for share in lesson.shares),
         "train/loss_tokens": loss_tokens,
         "train/computed_tokens": sum(backward.rows for backward in backwards),
+    }
+
+
+def _critic(lesson: Lesson) -> Metrics:
+    if not (fits := [share.fit for share in lesson.shares if share.fit]):
+        return {}
+    values, returns = np.concatenate([f.values for f in fits]), np.concatenate([f.returns for f in fits])
+    errors, varies = returns - values, not all_equal([returns.min(), returns.max()])
+    return {
+        "critic/value": float(values.mean()),
+        "critic/loss": float(np.square(errors).mean() / 2),
+        "critic/explained_variance": float(1 - errors.var() / returns.var()) if varies else None,
+        "critic/grad_norm": fmean(fit.update.grad_norm for fit in fits),
     }
 
 

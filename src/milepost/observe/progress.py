@@ -28,10 +28,11 @@ _STEP_COLUMNS = (
 class Progress:
     """Prints to standard output, and warnings to standard error. Use it in a `with` block."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, name: str = "", beside: "Progress | None" = None) -> None:
+        """A name starts each line. `beside` another, it shares that one's display and `with` block."""
+        self._steps, self._label = steps, name and f"{name}: "
         self._recent_step_seconds: deque[float] = deque(maxlen=20)
-        self._status = _status_line()
+        self._status: rich.progress.Progress = beside._status if beside else _status_line()
         self._task = self._status.add_task("", total=steps, time_left="")
 
     def __enter__(self) -> Self:
@@ -44,17 +45,17 @@ class Progress:
                 self._status.stop()
 
     def note(self, text: str) -> None:
-        print_text(text, sys.stdout)
+        print_text(self._label + text, sys.stdout)
 
     def warn(self, text: str) -> None:
-        print_text(f"warning: {text}", sys.stderr)
+        print_text(f"warning: {self._label}{text}", sys.stderr)
 
     def phase(self, text: str) -> None:
         """Say what the run is doing now. Cheap: a terminal shows it at its next redraw."""
-        self._status.update(self._task, description=printable(" ".join(text.split())))
+        self._status.update(self._task, description=printable(self._label + " ".join(text.split())))
 
     def step(self, metrics: Mapping[str, float | int | None]) -> None:
-        step = int(metrics.get("step") or self._status.tasks[0].completed + 1)
+        step = int(metrics.get("step") or self._status.tasks[self._task].completed + 1)
         if (seconds := metrics.get("time/step")) is not None:
             self._recent_step_seconds.append(seconds)
         self._status.update(self._task, completed=step, time_left=self._time_left(step))

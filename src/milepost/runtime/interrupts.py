@@ -1,4 +1,4 @@
-"""Runs a coroutine that signals stop, but only at the waits where its state is whole."""
+"""Runs coroutines that signals stop, but only at the waits where its state is whole."""
 
 import asyncio
 import os
@@ -21,17 +21,25 @@ class Interrupts:
         self.received: signal.Signals | None = None
         self._received_at = 0.0
         self._in_notebook = _inside_event_loop()
-        self._waiting: asyncio.Task[Any] | None = None
+        self._waiting: set[asyncio.Task[Any]] = set()
+        self._failure: BaseException | None = None
 
-    def run(self, work: Coroutine[Any, Any, None]) -> None:
-        """Returns also when a signal stopped the work: see `received`."""
+    def run(self, *works: Coroutine[Any, Any, None]) -> None:
+        """Side by side. One that fails stops the rest as a signal would. After a signal it returns."""
+        self._failure = None
 
-        async def watched() -> None:
+        async def guarded(work: Coroutine[Any, Any, None]) -> None:
             try:
                 await work
-            except asyncio.CancelledError:
-                if not self.received:
-                    raise
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, Exception) or not self.received:
+                    self._failure = self._failure or error
+                    self._stop()
+
+        async def watched() -> None:
+            await asyncio.gather(*map(guarded, works))
+            if self._failure:
+                raise self._failure
 
         with self._handling():
             if self._in_notebook:  # Its thread already has an event loop, and allows no second.
@@ -42,25 +50,27 @@ class Interrupts:
 
     async def stoppable(self, wait: Coroutine[Any, Any, T]) -> T:
         """A signal cancels this wait, or else the next. All between two of them runs to its end."""
-        self._waiting = asyncio.current_task()
+        task = asyncio.current_task()
+        assert task
+        self._waiting.add(task)
         try:
-            if self.received:
+            if self.received or self._failure:
                 wait.close()
                 raise asyncio.CancelledError
             return await wait
         finally:
-            self._waiting = None
+            self._waiting.discard(task)
 
     def _stop(self) -> None:
-        if self._waiting:
-            self._waiting.cancel()
+        while self._waiting:
+            self._waiting.pop().cancel()
 
     def _handle(self, number: int, _: object) -> None:
         if not self.received:
             self.received, self._received_at = signal.Signals(number), time.monotonic()
             with suppress(OSError):
                 os.write(2, b"\nStopping once the step under way is done. A later Ctrl-C stops at once.\n")
-            if task := self._waiting:
+            for task in list(self._waiting)[:1]:
                 task.get_loop().call_soon_threadsafe(self._stop)
         elif (
             number == signal.SIGINT

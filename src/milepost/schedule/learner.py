@@ -1,15 +1,20 @@
 """From scored groups to optimizer updates."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from milepost.algorithms import Algorithm, policy_loss
+from milepost.algorithms.advantages import Credit, Doubles
+from milepost.algorithms.algorithm import by_episode
 from milepost.errors import RunError
+from milepost.schedule.critic import Critic, Fit
 from milepost.trace import Episode, Group, Trace
 from milepost.trainers import Backward, Trainer, Update
 
@@ -24,6 +29,12 @@ class Share(NamedTuple):
     tokens: int
     """In the loss."""
     update: Update
+    fit: Fit | None = None
+
+    @property
+    def has_skipped(self) -> bool:
+        """For a gradient that was not finite, the policy's or the critic's."""
+        return not self.update.applied or bool(self.fit and not self.fit.update.applied)
 
 
 class Lesson(NamedTuple):
@@ -40,6 +51,7 @@ class Learner:
     trainer: Trainer
     algorithm: Algorithm
     updates_per_step: int
+    critic: Critic | None = None
     has_learnt: bool = False
     _skipped_in_a_row: int = 0
 
@@ -48,14 +60,16 @@ class Learner:
         # These come first, while the weights are still those that the step started with.
         known = [self._logprobs_at_start(batch, is_first=batch is batches[0]) for batch in batches]
         costs = ChainMap(*map(algorithm.kl_costs, batches, known))
-        credit, shares = algorithm.credit(groups, costs), list[Share]()
+        values = ChainMap(*map(self._values, batches))
+        credit, shares = algorithm.credit(groups, costs, values), list[Share]()
         for batch, own in zip(batches, known, strict=True):
             traces = [episode.trace for episode in batch]
             inputs = algorithm.inputs(batch, credit, own, partial(self.trainer.forward, traces), bool(shares))
             backward = self.trainer.forward_backward(traces, partial(policy_loss, algorithm.config), inputs)
             tokens = int(backward.sums.pop("tokens", len(backward.scores.logprobs)))
-            shares.append(Share(traces, backward, tokens, self.trainer.step(max(tokens, 1))))
-            self._watch(shares[-1].update)
+            update = self.trainer.step(max(tokens, 1))
+            shares.append(Share(traces, backward, tokens, update, self._fit(batch, values, credit)))
+            self._watch(shares[-1])
         return Lesson({name: own.by_turn for name, own in credit.items()}, shares, self.has_learnt)
 
     def state(self) -> dict[str, Any]:
@@ -64,9 +78,21 @@ class Learner:
     def load_state(self, state: dict[str, Any]) -> None:
         self.has_learnt, self._skipped_in_a_row = state["has_learnt"], state["skipped_in_a_row"]
 
-    def _watch(self, update: Update) -> None:
-        self.has_learnt |= update.applied and update.grad_norm > 0
-        self._skipped_in_a_row = 0 if update.applied else self._skipped_in_a_row + 1
+    def _values(self, episodes: list[Episode]) -> dict[str, Doubles]:
+        return by_episode(episodes, self.critic.values([e.trace for e in episodes])) if self.critic else {}
+
+    def _fit(
+        self, episodes: list[Episode], values: Mapping[str, Doubles], credit: Mapping[str, Credit]
+    ) -> Fit | None:
+        if not self.critic:
+            return None
+        columns = ([values[e.id] for e in episodes], [credit[e.id].returns for e in episodes])
+        before, returns = (torch.from_numpy(np.concatenate(parts)).float() for parts in columns)
+        return self.critic.learn([episode.trace for episode in episodes], before, returns)
+
+    def _watch(self, share: Share) -> None:
+        self.has_learnt |= share.update.applied and share.update.grad_norm > 0
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if share.has_skipped else 0
         if self._skipped_in_a_row >= _MAX_SKIPPED_UPDATES:
             raise RunError(
                 f"The gradient was not finite {_MAX_SKIPPED_UPDATES} times in a row, so training has "

@@ -61,7 +61,7 @@ class CohortCore:
     def __init__(
         self, model: GeneralModel, config: RolloutConfig, cache_tokens: int, prefill_tokens: int
     ) -> None:
-        self.version, self._model, self._config = 0, model, config
+        self.versions, self._model, self._config = [0], model, config
         self._prefill_tokens = prefill_tokens
         self._room_bytes = cache_tokens * cache_bytes_per_token(model.architecture, model.dtype)
         one, two = (self._measure_cache(tokens) for tokens in (1, 2))
@@ -90,8 +90,8 @@ class CohortCore:
         self._cohorts.rotate()
         return self._decode(self._cohorts[0]) if self._cohorts else None
 
-    def change_version(self, version: int) -> None:
-        self.version = version
+    def change_version(self, version: int, adapter: int) -> None:
+        self.versions[adapter] = version
         if self._config.kv_on_update == "recompute":
             self._dissolve(self._cohorts)
 
@@ -172,7 +172,7 @@ class CohortCore:
             context = _Context.of(sequence)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = len(sequence.tokens) * (context in numbers)
-            sequence.context_version = self.version
+            sequence.context_version = self.versions[0]
             rows.append(numbers.setdefault(context, len(numbers)))
         ids = [np.frombuffer(context.tokens, np.int32) for context in numbers]
         padded, shown = LeftPadded.of(ids, device), shown_left_padded(ids, [each.images for each in numbers])
@@ -225,7 +225,7 @@ class CohortCore:
         return Pass(list(sequences), draw_tokens(self._model, hidden, sequences), [])
 
     def _score(self, scoring: Scoring) -> Pass:
-        scoring.context_version = self.version
+        scoring.context_version = self.versions[0]
         tokens, positions, _ = LeftPadded.of(
             [np.frombuffer(scoring.tokens.tobytes(), np.int32)], self._model.device
         )

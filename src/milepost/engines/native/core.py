@@ -20,7 +20,8 @@ class Pass(NamedTuple):
 
 
 class Core(Protocol):
-    version: int
+    versions: list[int]
+    """Of each adapter, or the model's alone."""
     can_look_ahead: bool
     """Whether a pass can start while sequences hold placeholders for the last one's tokens."""
 
@@ -32,8 +33,8 @@ class Core(Protocol):
     def launch(self, unread: Tensor | None) -> Pass | None:
         """`unread` holds the tokens of the pass before, if sequences still have placeholders for them."""
 
-    def change_version(self, version: int) -> None:
-        """Running sequences keep their tokens, and unless contexts are kept compute their context again."""
+    def change_version(self, version: int, adapter: int) -> None:
+        """Its running sequences keep their tokens, and compute their context again unless it is kept."""
 
     def retract(self) -> None:
         """Every running sequence gives up its part of the cache and waits."""

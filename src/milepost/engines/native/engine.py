@@ -4,12 +4,13 @@ import asyncio
 import time
 import uuid
 from contextlib import nullcontext
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
 from milepost.config import RolloutConfig
+from milepost.engines.native.adapters import AdapterBank
 from milepost.engines.native.checks import check_request, check_scoring
 from milepost.engines.native.cohorts import CohortCore
 from milepost.engines.native.core import Core, Pass
@@ -37,17 +38,20 @@ _CACHE_SHARE_OF_FREE_MEMORY = 0.85
 class NativeEngine:
     """Runs on its caller's event loop, so whatever else runs there falls between two forward passes."""
 
-    def __init__(self, model: Model, config: RolloutConfig, decode: Decode, serving: bool = False) -> None:
-        """The model becomes the engine's own, as version 0. `decode` serves stop strings.
+    def __init__(
+        self, model: Model, config: RolloutConfig, decode: Decode, serving: bool = False, adapters: int = 1
+    ) -> None:
+        """The model becomes the engine's own, as version 0 of all `adapters`. `decode` is for stop strings.
 
         An HTTP call takes many turns of the event loop, so when `serving`, a slow pass is followed by more.
         """
         self._model, self._decode, self._serving = model, decode, serving
         model.load_towers()
+        self._bank = AdapterBank(cast(Decoder, model), adapters) if adapters > 1 else None
         room_bytes = int(free_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY)
         self.cache_tokens = plan_cache_tokens(model.architecture, model.dtype, config, room_bytes)
         with torch.no_grad():
-            self._core = _core_for(model, config, self.cache_tokens)
+            self._core = _core_for(model, config, self.cache_tokens, self._bank)
         self._looks_ahead = self._core.can_look_ahead and _looks_ahead(model.device, serving)
         # On a stream of its own, a pass does not queue behind all of a trainer's kernels.
         self._stream = torch.cuda.Stream(model.device) if model.device.type == "cuda" else None
@@ -63,7 +67,7 @@ class NativeEngine:
 
     @property
     def version(self) -> int:
-        return self._core.version
+        return self._core.versions[0]
 
     @property
     def requests(self) -> int:
@@ -72,6 +76,8 @@ class NativeEngine:
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._model.architecture)
+        if not 0 <= request.adapter < len(self._core.versions):
+            raise ValueError(f"request {request.id} names adapter {request.adapter}, which this engine lacks")
         return await self._complete(Sequence(request))
 
     async def score(self, tokens: Ints, first: int, images: Images = ()) -> Floats:
@@ -114,23 +120,25 @@ class NativeEngine:
             self.asleep = False
             self._start_driver()
 
-    async def update_weights(self, version: int, weights: NamedWeights) -> None:
-        copy_weights(weights, self.begin_update(version))
-        self.end_update(version)
+    async def update_weights(self, version: int, weights: NamedWeights, adapter: int = 0) -> None:
+        copy_weights(weights, self.begin_update(version, adapter))
+        self.end_update(version, adapter)
 
-    def begin_update(self, version: int) -> dict[str, Tensor]:
+    def begin_update(self, version: int, adapter: int = 0) -> dict[str, Tensor]:
         """The weights themselves, to write to. Whatever fails, nothing is sampled until `end_update`."""
-        if version <= self._core.version:
-            raise ValueError(f"version {version} does not follow version {self._core.version}")
+        if version <= (held := self._core.versions[adapter]):
+            raise ValueError(f"version {version} does not follow version {held}")
         self._settle()
         self.updating = True
-        return self._model.published_weights()
+        return self._bank.weights(adapter) if self._bank else self._model.published_weights()
 
-    def end_update(self, version: int) -> None:
+    def end_update(self, version: int, adapter: int = 0) -> None:
         """Writes on any stream but this thread's current one must have ended."""
+        if self._bank:
+            self._bank.refresh(adapter)
         wait_for_stream(self._model.device)
         self.updating, self.fault = False, None
-        self._core.change_version(version)
+        self._core.change_version(version, adapter)
         self._start_driver()
 
     async def _complete(self, sequence: Sequence) -> Completion:
@@ -185,7 +193,7 @@ class NativeEngine:
         self._read_pass()
         self._unread = launched
         for row, sequence in enumerate(launched.sequences if launched else ()):
-            sequence.expect(row, self._core.version)
+            sequence.expect(row, self._core.versions[sequence.adapter])
             if sequence.is_full:
                 self._core.remove(sequence)
         if not self._looks_ahead:
@@ -223,10 +231,10 @@ class NativeEngine:
             result.set_result(sequence.completion(finish))
 
 
-def _core_for(model: Model, config: RolloutConfig, cache_tokens: int) -> Core:
+def _core_for(model: Model, config: RolloutConfig, cache_tokens: int, bank: AdapterBank | None) -> Core:
     prefill_tokens = _PREFILL_TOKENS[model.device.type]
     if isinstance(model, Decoder):
-        return PagedCore(model, config, cache_tokens, prefill_tokens)
+        return PagedCore(model, config, cache_tokens, prefill_tokens, bank)
     assert isinstance(model, GeneralModel)
     return CohortCore(
         model, config, cache_tokens, 2 * prefill_tokens

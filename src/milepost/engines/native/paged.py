@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from milepost.config import RolloutConfig
+from milepost.engines.native.adapters import AdapterBank
 from milepost.engines.native.core import Pass
 from milepost.engines.native.pages import PAGE_TOKENS, PagePool
 from milepost.engines.native.routes import RouteCache
@@ -18,10 +19,18 @@ from milepost.models import Decoder
 class PagedCore(Scheduler):
     can_look_ahead = True
 
-    def __init__(self, model: Decoder, config: RolloutConfig, cache_tokens: int, prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        config: RolloutConfig,
+        cache_tokens: int,
+        prefill_tokens: int,
+        bank: AdapterBank | None,
+    ) -> None:
         pages, running = cache_tokens // PAGE_TOKENS, config.max_running_requests
-        super().__init__(PagePool(pages), running, prefill_tokens, config.kv_on_update == "keep")
-        self._model, self._runner = model, Runner(model, pages, running)
+        keeps_contexts, adapters = config.kv_on_update == "keep", bank.count if bank else 1
+        super().__init__(PagePool(pages), running, prefill_tokens, keeps_contexts, adapters)
+        self._model, self._runner = model, Runner(model, pages, running, bank)
         mixture = model.architecture.mixture
         self._routes = RouteCache(mixture, pages) if mixture else None
 

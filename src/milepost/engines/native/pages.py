@@ -13,9 +13,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def root_key(version: int) -> bytes:
-    """Starts every chain of keys, so that one version's pages are never found under another."""
-    return version.to_bytes(16, "little")
+def root_key(version: int, adapter: int) -> bytes:
+    """Starts every chain of keys, so that the pages of some weights are never found under others."""
+    return (adapter << 64 | version).to_bytes(16, "little")
 
 
 def next_key(previous: bytes, tokens: bytes) -> bytes:

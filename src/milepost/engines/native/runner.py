@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from milepost.engines.native.adapters import AdapterBank
 from milepost.engines.native.graphs import GraphPool
 from milepost.engines.native.pages import PAGE_TOKENS, SCRATCH_PAGE, pages_for
 from milepost.engines.native.routes import UnreadRoutes
@@ -43,8 +44,8 @@ class _Graph:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pages: int, max_running: int) -> None:
-        self._model, self._pages, self._max_running = model, pages, max_running
+    def __init__(self, model: Decoder, pages: int, max_running: int, bank: AdapterBank | None = None) -> None:
+        self._model, self._pages, self._max_running, self._bank = model, pages, max_running, bank
         self._graphs: dict[int, _Graph] = {}
         self._missed_sizes: set[int] = set()
         self._pool = GraphPool(model.device) if model.device.type == "cuda" else None
@@ -105,14 +106,18 @@ class Runner:
         )
 
     def _forward(self, inputs: Tensor, attention: Attention) -> _Outputs:
-        tokens, positions, slots = inputs
+        tokens, positions, slots, adapters = inputs
         chosen: list[Tensor] = []
+        if self._bank:
+            self._bank.begin_pass(adapters)
 
         def attend(layer: int, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
             return attention(queries, self._layer_slots[layer].index_copy_(0, slots, keys_values), window)
 
         def record(layer: int, experts: Tensor) -> Tensor:
             chosen.append(experts)
+            if self._bank:
+                self._bank.route(experts)
             return experts
 
         hidden = self._model.forward(tokens, positions, attend, route=record)
@@ -158,19 +163,23 @@ def _graph_rows(rows: int) -> int:
 
 
 def _lay_out(chunks: list[Chunk], padding: int, padding_pages: int = 1) -> tuple[NDArray[np.int64], Segments]:
-    """The `[3, rows]` tokens, positions and slots of the chunks, and their segments.
+    """The `[4, rows]` tokens, positions, slots and adapters of the chunks, and their segments.
 
-    Each padding row is token 0 at position 0 of the scratch page.
+    Each padding row is token 0 at position 0 of the scratch page, with the adapter of the row before it.
     """
     tokens = b"".join([sequence.tokens[start:end] for sequence, start, end in chunks]) + bytes(4 * padding)
     scratch = np.full(padding_pages, SCRATCH_PAGE, dtype=np.int32)
     table = b"".join([chunk.sequence.pages for chunk in chunks]) + (scratch.tobytes() if padding else b"")
-    columns = [(end - start, start, len(sequence.pages)) for sequence, start, end in chunks]
-    lengths, first_positions, page_counts = np.array(columns + [(1, 0, 0)] * padding, dtype=np.int32).T
+    columns = [(end - start, start, len(sequence.pages), sequence.adapter) for sequence, start, end in chunks]
+    columns += [(1, 0, 0, columns[-1][-1] if columns else 0)] * padding
+    lengths, first_positions, page_counts, adapters = np.array(columns, dtype=np.int32).T
     segments = Segments(
         lengths, first_positions, starts_of(page_counts), np.frombuffer(table, np.int32), PAGE_TOKENS
     )
-    inputs = np.stack(
-        [np.frombuffer(tokens, np.int32), segments.positions(), segments.row_slots()], dtype=np.int64
-    )
-    return inputs, segments
+    inputs = [
+        np.frombuffer(tokens, np.int32),
+        segments.positions(),
+        segments.row_slots(),
+        adapters.repeat(lengths),
+    ]
+    return np.stack(inputs, dtype=np.int64), segments

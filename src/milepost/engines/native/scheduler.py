@@ -4,8 +4,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from milepost.engines.native.pages import PAGE_TOKENS, PagePool, pages_for
 from milepost.engines.native.sequence import Scoring, Sequence
+
+_YOUNGEST = -1
 
 
 class Chunk(NamedTuple):
@@ -29,14 +33,29 @@ class Batch:
     page_copies: list[tuple[int, int]] = field(default_factory=list)
     """(source, target), to copy after the forward pass."""
 
+    def sort_by_adapter(self) -> None:
+        """A layer stores all its keys before it attends, so the chunks may come in any order."""
+        adapters, lengths = zip(*((c.sequence.adapter, c.end - c.start) for c in self.chunks), strict=True)
+        places = np.repeat(adapters, lengths).argsort(kind="stable").argsort()
+        self.chunks.sort(key=lambda chunk: chunk.sequence.adapter)
+        self.drawing_rows, self.scoring_rows = (
+            places[self.drawing_rows].tolist(),
+            places[self.scoring_rows].tolist(),
+        )
+
 
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence gives up its own and waits."""
 
     def __init__(
-        self, pool: PagePool, max_running: int, prefill_tokens: int, keeps_contexts: bool = False
+        self,
+        pool: PagePool,
+        max_running: int,
+        prefill_tokens: int,
+        keeps_contexts: bool = False,
+        adapters: int = 1,
     ) -> None:
-        self.version, self._keeps_contexts = 0, keeps_contexts
+        self.versions, self._keeps_contexts = [0] * adapters, keeps_contexts
         self._pool, self._max_running, self._prefill_tokens = pool, max_running, prefill_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -52,17 +71,18 @@ class Scheduler:
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
 
-    def change_version(self, version: int) -> None:
-        """Running sequences keep their tokens, and unless contexts are kept compute their context again."""
-        self.version = version
-        # One that is part-way through its prefill starts again either way. Only the youngest can be.
-        while self._running and not (self._keeps_contexts and _is_decoding(self._running[-1])):
-            self._suspend_youngest()
+    def change_version(self, version: int, adapter: int = 0) -> None:
+        """Its running sequences keep their tokens, and compute their context again unless it is kept."""
+        self.versions[adapter] = version
+        for index, sequence in reversed(list(enumerate(self._running))):
+            # One that is part-way through its prefill starts again either way.
+            if sequence.adapter == adapter and not (self._keeps_contexts and _is_decoding(sequence)):
+                self._suspend(index)
 
     def retract(self) -> None:
         """Every running sequence gives up its pages and waits."""
         while self._running:
-            self._suspend_youngest().preemptions += 1
+            self._suspend(_YOUNGEST).preemptions += 1
 
     def forget_cache(self) -> None:
         self.retract()
@@ -77,6 +97,8 @@ class Scheduler:
             self._schedule(sequence, batch, budget)
         while self._waiting and batch.rows < budget and self._admit_from_cache():
             self._schedule(self._running[-1], batch, budget)
+        if len(self.versions) > 1 and batch.chunks:
+            batch.sort_by_adapter()
         return batch
 
     def _make_room_for_running(self) -> None:
@@ -85,7 +107,7 @@ class Scheduler:
                 if self._pool.free:
                     sequence.pages.append(self._pool.allocate())
                 else:
-                    self._suspend_youngest().preemptions += 1
+                    self._suspend(_YOUNGEST).preemptions += 1
 
     def _schedule(self, sequence: Sequence, batch: Batch, budget: int) -> None:
         start = sequence.computed
@@ -104,13 +126,14 @@ class Scheduler:
                 batch.scoring.append((sequence, slice(first, end)))
                 batch.scoring_rows.extend(range(batch.rows - (end - first), batch.rows))
         elif end == len(sequence.tokens):
-            is_fresh = sequence.context_version == self.version
+            is_fresh = sequence.context_version == self.versions[sequence.adapter]
             for drawing in (sequence, *(self._admit_twins(sequence, batch) if is_fresh else ())):
                 batch.drawing.append(drawing)
                 batch.drawing_rows.append(batch.rows - 1)
 
     def _admit_from_cache(self) -> bool:
-        sequence, version = self._waiting[0], self.version
+        sequence = self._waiting[0]
+        version = self.versions[sequence.adapter]
         pages, kept = self._cached_pages(sequence, version), sequence.request.kept_version
         if self._keeps_contexts and kept is not None and kept < version:
             kept_pages = self._cached_pages(sequence, kept)
@@ -134,7 +157,8 @@ class Scheduler:
         twins = []
         while self._waiting and _are_twins(self._waiting[0], sequence):
             full_pages, rest = divmod(len(sequence.tokens), PAGE_TOKENS)
-            if not self._admit(sequence.pages[:full_pages].tolist(), len(sequence.tokens), self.version):
+            shared_pages = sequence.pages[:full_pages].tolist()
+            if not self._admit(shared_pages, len(sequence.tokens), sequence.context_version):
                 break
             twins.append(self._running[-1])
             if rest:
@@ -156,8 +180,8 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         return True
 
-    def _suspend_youngest(self) -> Sequence:
-        sequence = self._running.pop()
+    def _suspend(self, index: int) -> Sequence:
+        sequence = self._running.pop(index)
         self._release(sequence)
         self._waiting.appendleft(sequence)
         return sequence
@@ -169,7 +193,8 @@ class Scheduler:
 
 
 def _are_twins(waiting: Sequence, drawing: Sequence) -> bool:
-    return waiting.tokens == drawing.tokens and not isinstance(waiting, Scoring)
+    are_alike = waiting.tokens == drawing.tokens and waiting.adapter == drawing.adapter
+    return are_alike and not isinstance(waiting, Scoring)
 
 
 def _is_decoding(sequence: Sequence) -> bool:

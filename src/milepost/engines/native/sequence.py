@@ -25,7 +25,7 @@ class Draw(NamedTuple):
 
 class Sequence:
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request, self.adapter = request, request.adapter
         self.tokens = array("i", request.prompt.astype(np.int32).tobytes())
         self.pages = array("i")
         self.computed = 0
@@ -53,8 +53,8 @@ class Sequence:
         return len(self.tokens) - 1
 
     def page_key(self, index: int, version: int) -> bytes:
-        if self._keys[:1] != [root_key(version)]:
-            self._keys = [root_key(version)]
+        if self._keys[:1] != [root := root_key(version, self.adapter)]:
+            self._keys = [root]
         while len(self._keys) <= index + 1:
             end = len(self._keys) * PAGE_TOKENS
             self._keys.append(next_key(self._keys[-1], self.tokens[end - PAGE_TOKENS : end].tobytes()))

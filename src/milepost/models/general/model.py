@@ -80,7 +80,7 @@ class GeneralModel(Model):
             block.forward = partial(self._run_block, block.forward)
         for number, router in enumerate(map(router_of, self.mixtures())):
             router.forward = partial(self._run_router, number, router.forward)
-        self._attach_adapter(device if allocate else torch.device("meta"))
+        self._add_parts(device if allocate else torch.device("meta"))
         for low_rank in self.low_ranks():
             owner = low_rank.site.owner
             owner.forward = partial(_run_adapted, owner.forward, low_rank)

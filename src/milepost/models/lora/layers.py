@@ -55,7 +55,7 @@ class LowRank(nn.Module):
         self, site: Site, adapter: Adapter, dtype: torch.dtype, storage: torch.device, device: torch.device
     ) -> None:
         super().__init__()
-        self.site, self._adapter, self.is_on = site, adapter, True
+        self.site, self.is_on, self._rank, self.scale = site, True, adapter.rank, adapter.alpha / adapter.rank
         edges = zip(site.outputs, pairwise(accumulate(site.outputs.values(), initial=0)), strict=True)
         self._rows = {name: rows for name, rows in edges if adapter.covers(site.module_of(name))}
         stack, rows, rank = [site.experts] * bool(site.experts), sum(site.outputs.values()), adapter.rank
@@ -69,35 +69,36 @@ class LowRank(nn.Module):
             self._owners[start:end, number] = 1
 
     def forward(self, x: Tensor, result: Tensor, multiply: Multiply) -> Tensor:
-        if not self.is_on:
-            return result
-        # Not `add`'s own factor, which a CPU fuses for some elements of a call and not for others.
-        return result + multiply(multiply(x, self.down) * self._scale, self._block_diagonal())
+        return with_update(result, x, *self.factors(), self.scale, multiply) if self.is_on else result
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """The second is block-diagonal, so that each matrix meets its own part of the first."""
+        is_stacked = len(self.site.outputs) > 1
+        return self.down, (self.up[:, None] * self._owners).flatten(1) if is_stacked else self.up
 
     def update(self) -> Tensor:
         """What it stands for, in the shape of the base."""
-        update = self._block_diagonal() @ self.down * self._scale
+        down, up = self.factors()
+        update = up @ down * self.scale
         return (update.mT if self.site.is_transposed else update).reshape(self.site.base.shape)
 
     def named_parts(self) -> Iterator[tuple[str, Tensor, int, int]]:
         """Each factor's name, and the tensor and the range of its rows that hold it."""
-        rank, experts = self._adapter.rank, self.site.experts
+        rank, experts = self._rank, self.site.experts
         for number, (name, rows) in enumerate(self._rows.items()):
             yield name + DOWN, self.down, *((0, experts) if experts else (number * rank, (number + 1) * rank))
             yield name + UP, self.up, *((0, experts) if experts else rows)
 
-    @property
-    def _scale(self) -> float:
-        return self._adapter.alpha / self._adapter.rank
 
-    def _block_diagonal(self) -> Tensor:
-        return self.up if len(self.site.outputs) == 1 else (self.up[:, None] * self._owners).flatten(1)
+def with_update(
+    result: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float, multiply: Multiply
+) -> Tensor:
+    # Not `add`'s own factor, which a CPU fuses for some elements of a call and not for others.
+    return result + multiply(multiply(x, down) * scale, up)
 
 
-def starting_factor(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """As in PEFT, a new adapter changes nothing. Its values depend on its name, so not on who holds it."""
-    if name.endswith(UP):
-        return torch.zeros(shape)
+def starting_down(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Distributed as PEFT's. Its values depend on its name, and so not on which rank holds it."""
     digest = hashlib.blake2b(f"{seed} {name}".encode(), digest_size=4).digest()
     generator, bound = torch.Generator().manual_seed(int.from_bytes(digest)), shape[-1] ** -0.5
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)

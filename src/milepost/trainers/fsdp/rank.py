@@ -51,6 +51,7 @@ class RankSettings(NamedTuple):
     """They will still look free when micro-batches are sized, but are a transport's."""
     lora: LoraConfig | None = None
     seed: int = 0
+    is_critic: bool = False
 
 
 class Pass(NamedTuple):
@@ -103,19 +104,20 @@ class Rank:
         settings, pretrained = self._settings, Pretrained.of(self._settings.model)
         shape = dataclasses.replace(pretrained.architecture, context_tokens=settings.context_tokens)
         shape = adapted(pretrained, shape, settings.lora, settings.seed)
+        shape = dataclasses.replace(shape, is_critic=settings.is_critic)
         kernels = select_kernels(self._device, exact=settings.model.exact_logprobs)
 
         def load_model(stored_as: torch.dtype) -> ShardedModel:
             frozen_as = frozen_dtype(shape, settings.train, settings.dtype)
             hollow = pretrained.build(shape, kernels, settings.dtype, self._device, False, frozen_as)
-            factors, model = list(hollow.starting_factors()), ShardedModel(hollow, self._mesh, stored_as)
+            added, model = list(hollow.starting_additions()), ShardedModel(hollow, self._mesh, stored_as)
             with pretrained.reading_weights():
-                model.load([*pretrained.weights(), *factors])
+                model.load([*pretrained.weights(), *added])
             return model
 
         self._model, self._untrained = (
             load_model(torch.float32),
-            {} if shape.adapter else pretrained.untrained,
+            {} if shape.adapter or shape.is_critic else pretrained.untrained,
         )
         self._reference = self._model if shape.adapter else None
         if settings.keep_reference and not self._reference:

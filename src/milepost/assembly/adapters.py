@@ -1,0 +1,47 @@
+"""Several runs, each of an adapter, on one base model and one engine."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from milepost.assembly.fleets import fit_settings
+from milepost.assembly.plan import Plan
+from milepost.assembly.trainers import engine_bytes
+from milepost.engines.fleet import EmbeddedFleet, Fleet
+from milepost.engines.native import NativeEngine
+from milepost.engines.native.adapter_view import AdapterView
+from milepost.engines.router import Room
+from milepost.errors import InputError
+from milepost.models import Model
+from milepost.models.architecture import DecoderArchitecture
+from milepost.trainers.memory import pass_bytes
+
+
+def check_sharing(plans: Sequence[Plan]) -> None:
+    if not isinstance(plans[0].inputs.architecture, DecoderArchitecture):
+        raise InputError(
+            "[adapters] needs Milepost's own decoder, and model.path runs on transformers' modules. "
+            "Train each adapter in a run of its own."
+        )
+
+
+def share_engine(plans: Sequence[Plan], base: Model) -> list[Fleet | None]:
+    """A fleet for each that rolls out, with its share of the engine's room."""
+    demands = [max(plan.most_episodes) if plan.config.rolls_out else 0 for plan in plans]
+    if not (sampling := [plan for plan, demand in zip(plans, demands, strict=True) if demand]):
+        return [None] * len(plans)
+    config, inputs, layout = sampling[0].config, sampling[0].inputs, sampling[0].layout
+    context = max(plan.inputs.architecture.context_tokens for plan in sampling)
+    shape = dataclasses.replace(inputs.architecture, context_tokens=context)
+    weights = len(plans) * 2 * engine_bytes(config, inputs, layout)  # As they are sent, and stacked.
+    (cache_bytes,) = layout.cache_bytes(weights, pass_bytes(shape, layout.device)).values()
+    settings = fit_settings(config.rollout, shape, layout.dtype, cache_bytes, sum(demands))
+    model = inputs.pretrained.build_on(base, shape, layout.dtype)
+    engine = NativeEngine(model, settings, inputs.pretrained.decode, adapters=len(plans))
+
+    def fleet(number: int, share: float) -> Fleet:
+        room = Room(
+            *(max(1, round(share * whole)) for whole in (settings.max_running_requests, engine.cache_tokens))
+        )
+        return EmbeddedFleet(AdapterView(engine, number), room)
+
+    return [fleet(n, demand / sum(demands)) if demand else None for n, demand in enumerate(demands)]

@@ -1,0 +1,75 @@
+"""What a run says of itself at its start."""
+
+from collections.abc import Sequence
+
+from milepost import hardware
+from milepost.algorithms import describe_recipe
+from milepost.assembly.inputs import Inputs
+from milepost.assembly.plan import Plan
+from milepost.config import Config
+from milepost.content import images_in
+from milepost.data import Dataset
+from milepost.data.listing import listing
+from milepost.data.row import is_empty
+from milepost.engines.fleet import Fleet
+from milepost.models.general.architecture import describe_path
+from milepost.models.lora.targets import describe_adapter
+from milepost.models.vision.processor import ImageProcessor
+from milepost.runtime.workers import Place, Slot
+from milepost.trainers import Trainer
+
+
+def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
+    config, start, data, inputs, layout = plan.config, plan.start, plan.data, plan.inputs, plan.layout
+    site, cache = layout.rollout, f"{fleet.router.cache_tokens} tokens of cache, " if config.rolls_out else ""
+    hardware_here = hardware.describe(layout.device, layout.dtype) if layout.trainer_is_here else None
+    ranks = f"{len(layout.trainer)} trainer ranks on {_places(layout.trainer)}"
+    engines = f"Engine processes: {len(site.slots)} on {_places(site.slots)}"
+    lines = [
+        f"Training {config.model.path} on {_describe_data(config, data, inputs)}.",
+        f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
+        describe_recipe(config.algorithm, config.train.updates_per_step),
+        config.is_supervised and _describe_unread(data),
+        describe_path(inputs.architecture),
+        describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
+        site.transport
+        and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}.",
+        config.rollout.replay and f"Replaying {config.rollout.replay}, with no engine and no evaluation.",
+        start.step and f"Resuming after step {start.step}.",
+        f"Results go to {config.run.dir}",
+    ]
+    return "\n".join(line for line in lines if isinstance(line, str))
+
+
+def _describe_data(config: Config, data: Dataset, inputs: Inputs) -> str:
+    examples = inputs.examples(data.path)
+    if config.is_supervised:
+        tokens = sum(episode.trace.sampled_tokens for episode in inputs.demonstrations[data.path])
+        epochs = config.run.steps * config.rollout.prompts_per_step / len(examples)
+        replies = f"{tokens:,} tokens of replies from {data.label_key!r}"
+        text = f"{len(examples)} rows for {epochs:.3g} epochs, with {replies}"
+    else:
+        labels = f"labels from {data.label_key!r}" if data.label_key else "no label column"
+        text = f"{len(examples)} prompts, with {labels}"
+    if isinstance(inputs.architecture.vision, ImageProcessor):
+        pictured = sum(bool(images_in(example.messages)) for example in examples)
+        text += f", and images{f' from {data.image_key!r}' if data.image_key else ''} in {pictured} of them"
+    return text
+
+
+def _describe_unread(data: Dataset) -> str | None:
+    """Nothing else of a supervised run would use them."""
+    keys = dict.fromkeys(
+        key for example in data.examples for key, cell in example.metadata.items() if not is_empty(cell)
+    )
+    unread = [key for key in keys if key != "reference_reply"]
+    return f"These columns are not learnt from: {listing(unread)}." if unread else None
+
+
+def _places(slots: Sequence[Slot]) -> str:
+    """Machine by machine, or only their number where there are many."""
+    gpus: dict[str, dict[str, None]] = {}
+    for address, names in (slot.place for slot in slots):
+        gpus.setdefault(address, {}).update(dict.fromkeys(names))
+    places = [str(Place(address, tuple(names))) for address, names in gpus.items()]
+    return " and ".join(places) if len(places) <= 2 else f"{len(places)} machines"

@@ -1,0 +1,134 @@
+"""All of a run that can be read and checked before any weights load."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from milepost import hardware
+from milepost.algorithms import Algorithm
+from milepost.assembly.evaluation import most_episodes
+from milepost.assembly.inputs import Inputs, fingerprint, read_datasets
+from milepost.assembly.layout import Layout
+from milepost.assembly.placement import fit_to_model, plan_layout
+from milepost.assembly.preflight import check_folders, check_programs, check_supervised_settings
+from milepost.assembly.replay import Replay
+from milepost.checkpoints import Start, find_start
+from milepost.config import Config
+from milepost.data import Dataset
+from milepost.errors import InputError, naming_adapter
+from milepost.evaluation import check_external
+from milepost.observe import Progress, RunFolder
+from milepost.runtime.tracebacks import user_traceback
+from milepost.runtime.user_code import load_callable
+from milepost.schedule.buffer import Buffer
+from milepost.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    adapter: str
+    config: Config
+    start: Start
+    folder: RunFolder
+    progress: Progress
+    layout: Layout
+    buffer: Buffer
+    algorithm: Algorithm
+    data: Dataset
+    task: Task
+    inputs: Inputs
+    replay: Replay | None
+    data_fingerprint: str
+
+    @property
+    def weights_dir(self) -> Path:
+        return self.config.weights.dir or self.folder.weights
+
+    @property
+    def most_episodes(self) -> tuple[int, int]:
+        """That are under way at once in training, and in an evaluation."""
+        config = self.config
+        groups = (config.schedule.max_staleness + 1) * config.rollout.prompts_per_step
+        held_out = most_episodes(config.eval, self.inputs) if config.eval else 0
+        return groups * config.rollout.samples_per_prompt, held_out
+
+    def claim_folders(self) -> None:
+        self.progress.phase("loading the model")
+        self.folder.claim()
+        check_folders(self.config, self.layout, self.weights_dir, self.progress.warn)
+
+
+def plan_runs(configs: Mapping[str, Config], stack: ExitStack) -> Iterator[Plan]:
+    """Of those that are not finished. What they start stays until `stack` closes."""
+    first = None
+    for name, config in configs.items():
+        progress = Progress(config.run.steps, name, beside=first)
+        first = first or stack.enter_context(progress)
+        progress.phase("checking the run folder")
+        folder = stack.enter_context(RunFolder(config.run))
+        start = find_start(folder, config, progress.warn)
+        if start.finished:
+            progress.note(
+                f"This run has done its {start.step} steps, and its model is in {folder.path / 'final'}\n"
+                "Raise run.steps to train on, or set run.dir to a new folder."
+            )
+            continue
+        with naming_adapter(name):
+            plan = _plan(name, config, start, folder, progress, stack)
+        yield plan
+
+
+def _plan(
+    adapter: str, config: Config, start: Start, folder: RunFolder, progress: Progress, stack: ExitStack
+) -> Plan:
+    progress.phase("checking the data, task and model")
+    layout, buffer = plan_layout(config, stack, has_trainer=True), _load_buffer(config)
+    algorithm = Algorithm(config.algorithm, config.rollout.max_new_tokens, config.task.max_episode_tokens)
+    check_programs(config, layout)
+    if config.is_supervised:
+        check_supervised_settings(config, progress.warn)
+    hardware.make_current(layout.own_device)
+    paths = [config.data.path, *(config.eval.data.values() if config.eval else ())]
+    datasets = read_datasets(config, paths, config.is_supervised)
+    task, saved = Task(config.task, config.sandbox, progress.warn, layout.cluster), config.rollout.replay
+    if config.rolls_out:
+        stack.enter_context(task)
+    if not saved and config.eval and config.eval.mode == "external":
+        check_external(config.eval)
+    inputs = Inputs(config, datasets, progress, config.is_supervised)
+    layout = fit_to_model(layout, config, inputs.architecture)
+    replay = (
+        Replay(saved, config.run.steps, inputs.architecture, inputs.sampling.records_routes, progress.warn)
+        if saved
+        else None
+    )
+    data_fingerprint = fingerprint(inputs.examples(config.data.path))
+    start.check_input("data.path", data_fingerprint)
+    return Plan(
+        adapter,
+        config,
+        start,
+        folder,
+        progress,
+        layout,
+        buffer,
+        algorithm,
+        datasets[0],
+        task,
+        inputs,
+        replay,
+        data_fingerprint,
+    )
+
+
+def _load_buffer(config: Config) -> Buffer:
+    setting = config.schedule.buffer
+    try:
+        kind = load_callable(setting) if setting else Buffer
+        if not (isinstance(kind, type) and issubclass(kind, Buffer)):
+            raise InputError("It must be a subclass of milepost.Buffer.")
+        return kind(config.resolved_schedule, config.rollout.prompts_per_step)
+    except Exception as error:
+        reason = error if isinstance(error, InputError) else f"Making one failed:\n{user_traceback(error)}"
+        raise InputError(f'schedule.buffer: "{setting}" cannot be used. {reason}') from None
