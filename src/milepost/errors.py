@@ -48,11 +48,11 @@ class SandboxError(Exception):
 
 
 @contextmanager
-def naming_adapter(name: str) -> Iterator[None]:
-    """Says whose failure it is, where there are several."""
+def naming(kind: str, name: str) -> Iterator[None]:
+    """Says which adapter or dataset has failed. Where there is only one, it has no name."""
     try:
         yield
     except (InputError, RunError) as error:
         if name:
-            error.args = (f"The adapter {name}: {error}",)
+            error.args = (f"The {kind} {name}: {error}",)
         raise

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from milepost.assembly import Restarts, Run, assemble
 from milepost.config import Config
-from milepost.errors import RunError, naming_adapter
+from milepost.errors import RunError, naming
 from milepost.hardware import explaining_out_of_memory
 from milepost.runtime.interrupts import Interrupts
 
@@ -32,7 +32,7 @@ def train(configs: Mapping[str, Config]) -> Path:
 async def _train(run: Run, interrupts: Interrupts) -> None:
     recorder, saver, stoppable = run.recorder, run.saver, interrupts.stoppable
     async with AsyncExitStack() as running:
-        running.enter_context(naming_adapter(run.adapter))
+        running.enter_context(naming("adapter", run.adapter))
         await stoppable(run.start(running))
         await stoppable(run.evaluate(run.first_step - 1))
         for step in range(run.first_step, run.last_step + 1):

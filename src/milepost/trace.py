@@ -37,6 +37,12 @@ class Example:
     metadata: dict[str, Any] = field(default_factory=dict)
     where: str = field(default="", compare=False)
     """The place in its file, for messages: "line 12" or "row 12"."""
+    dataset: str = ""
+    """Its dataset's name in `[datasets]`. An id is unique within one."""
+
+    @property
+    def full_id(self) -> str:
+        return f"{self.dataset}/{self.id}" if self.dataset else self.id
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,6 +266,10 @@ class Group:
     """How often its prompt has been sampled before in this epoch, and refused."""
     began: int = 0
     """The version of the weights when it started."""
+
+    @property
+    def dataset(self) -> str:
+        return self.episodes[0].example.dataset
 
     @property
     def scored(self) -> tuple[Episode, ...]:

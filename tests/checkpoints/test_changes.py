@@ -68,8 +68,8 @@ def test_a_setting_that_the_saved_config_lacks_counts_as_its_default():
 
 
 def test_a_saved_setting_that_this_version_lacks_is_not_ignored():
-    (line,) = forbidden_changes(SETTINGS | {"lora": {"rank": 16}}, CONFIG, ())
-    assert line.startswith("lora.rank was 16, and is not a setting")
+    (line,) = forbidden_changes(SETTINGS | {"later": {"size": 16}}, CONFIG, ())
+    assert line.startswith("later.size was 16, and is not a setting")
 
 
 @pytest.mark.parametrize("key", ["task.reward", "schedule.buffer"])

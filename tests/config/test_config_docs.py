@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "config.md"
 def default(key):
     if key == "run.dir":
         return "`runs/<file's stem>`"
-    if KEYS[key].is_required():
+    if KEYS[key].is_required() or key == "data.path":
         return "required"
     value = KEYS[key].get_default(call_default_factory=True)
     return "unset" if value is None else f"`{json.dumps(value)}`".replace("e-0", "e-")

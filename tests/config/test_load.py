@@ -189,7 +189,7 @@ def test_every_problem_is_listed_once_with_unknown_keys_first(file):
     file.write_text('[model]\npth = "m"\n[data]\npath = 3\n')
     heading, *problems = refusal(file).splitlines()
     assert str(file) in heading
-    assert [line.split()[0] for line in problems] == ["model.pth", "model.path", "data.path", "task.reward"]
+    assert [line.split()[0] for line in problems] == ["model.pth", "model.path", "data.path"]
 
 
 def test_template_variables_that_could_not_be_saved_are_refused():

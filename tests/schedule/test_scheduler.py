@@ -9,7 +9,6 @@ import pytest
 from milepost import Buffer, RunError
 from milepost.config import ScheduleConfig
 from milepost.schedule.ledger import Ledger
-from milepost.schedule.lengths import ReplyLengths
 from milepost.schedule.refusals import Refusals
 from milepost.schedule.scheduler import Scheduler
 from milepost.tasks import RewardHealth
@@ -41,11 +40,9 @@ async def settle():
 def play(scenario, **settings):
     async def main():
         config, groups = ScheduleConfig(**settings), Groups()
-        rollout = SimpleNamespace(
-            start=groups.start, vacancy=lambda _: asyncio.sleep(0), lengths=ReplyLengths(1)
-        )
+        rollout = SimpleNamespace(start=groups.start, vacancy=lambda _: asyncio.sleep(0), state=dict)
         ledger, refusals = Ledger(config, Buffer(config, 1), 1, steps=9), Refusals(config.max_refused_groups)
-        async with Scheduler(ledger, rollout, lambda n: (0, n), refusals, RewardHealth(2)) as scheduler:
+        async with Scheduler(ledger, rollout, lambda n: (0, n), refusals, {"": RewardHealth(2)}) as scheduler:
 
             async def ask(version):
                 batch = asyncio.create_task(scheduler.next_batch(version, lambda _: None))

@@ -6,7 +6,7 @@ from milepost import hardware
 from milepost.algorithms import describe_recipe
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.plan import Plan
-from milepost.config import Config
+from milepost.config import Config, DataFile
 from milepost.content import images_in
 from milepost.data import Dataset
 from milepost.data.listing import listing
@@ -20,16 +20,17 @@ from milepost.trainers import Trainer
 
 
 def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
-    config, start, data, inputs, layout = plan.config, plan.start, plan.data, plan.inputs, plan.layout
+    config, start, inputs, layout = plan.config, plan.start, plan.inputs, plan.layout
+    data = "; and on ".join(_describe_data(config, file, inputs) for file in config.training_files)
     site, cache = layout.rollout, f"{fleet.router.cache_tokens} tokens of cache, " if config.rolls_out else ""
     hardware_here = hardware.describe(layout.device, layout.dtype) if layout.trainer_is_here else None
     ranks = f"{len(layout.trainer)} trainer ranks on {_places(layout.trainer)}"
     engines = f"Engine processes: {len(site.slots)} on {_places(site.slots)}"
     lines = [
-        f"Training {config.model.path} on {_describe_data(config, data, inputs)}.",
+        f"Training {config.model.path} on {data}.",
         f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
         describe_recipe(config.algorithm, config.train.updates_per_step),
-        config.is_supervised and _describe_unread(data),
+        config.is_supervised and _describe_unread([inputs.datasets[file] for file in config.training_files]),
         describe_path(inputs.architecture),
         describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
         site.transport
@@ -41,11 +42,11 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
     return "\n".join(line for line in lines if isinstance(line, str))
 
 
-def _describe_data(config: Config, data: Dataset, inputs: Inputs) -> str:
-    examples = inputs.examples(data.path)
+def _describe_data(config: Config, file: DataFile, inputs: Inputs) -> str:
+    data, examples, share = inputs.datasets[file], inputs.examples(file), config.share_of(file.dataset)
     if config.is_supervised:
-        tokens = sum(episode.trace.sampled_tokens for episode in inputs.demonstrations[data.path])
-        epochs = config.run.steps * config.rollout.prompts_per_step / len(examples)
+        tokens = sum(episode.trace.sampled_tokens for episode in inputs.demonstrations[file])
+        epochs = share * config.run.steps * config.rollout.prompts_per_step / len(examples)
         replies = f"{tokens:,} tokens of replies from {data.label_key!r}"
         text = f"{len(examples)} rows for {epochs:.3g} epochs, with {replies}"
     else:
@@ -54,13 +55,17 @@ def _describe_data(config: Config, data: Dataset, inputs: Inputs) -> str:
     if isinstance(inputs.architecture.vision, ImageProcessor):
         pictured = sum(bool(images_in(example.messages)) for example in examples)
         text += f", and images{f' from {data.image_key!r}' if data.image_key else ''} in {pictured} of them"
-    return text
+    return f"{file.dataset} for {100 * share:.3g}% of the groups: {text}" if file.dataset else text
 
 
-def _describe_unread(data: Dataset) -> str | None:
+def _describe_unread(datasets: Sequence[Dataset]) -> str | None:
     """Nothing else of a supervised run would use them."""
     keys = dict.fromkeys(
-        key for example in data.examples for key, cell in example.metadata.items() if not is_empty(cell)
+        key
+        for data in datasets
+        for example in data.examples
+        for key, cell in example.metadata.items()
+        if not is_empty(cell)
     )
     unread = [key for key in keys if key != "reference_reply"]
     return f"These columns are not learnt from: {listing(unread)}." if unread else None

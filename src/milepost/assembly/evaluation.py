@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,8 @@ from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs, read_datasets
 from milepost.assembly.placement import plan_layout
 from milepost.assembly.preflight import check_programs
-from milepost.config import Config, EvalConfig
+from milepost.assembly.tasks import open_tasks
+from milepost.config import Config, DataFile, EvalConfig
 from milepost.engines.fleet import Fleet
 from milepost.engines.supervised import SupervisedFleet
 from milepost.errors import InputError
@@ -26,8 +27,9 @@ from milepost.tasks.task import Task
 from milepost.trace import Group
 
 
-def most_episodes(config: EvalConfig, inputs: Inputs) -> int:
-    return config.samples_per_prompt * max((len(inputs.prompts[p]) for p in config.data.values()), default=0)
+def most_episodes(config: Config, inputs: Inputs) -> int:
+    sizes = [len(inputs.examples(file)) for file in config.held_out_files.values()]
+    return config.eval.samples_per_prompt * max(sizes, default=0) if config.eval else 0
 
 
 def build_measure(
@@ -48,35 +50,41 @@ def build_measure(
             return External(config, snapshots, folder.logs)
 
 
-def build_sets(config: EvalConfig, seed: int, inputs: Inputs, fleet: Fleet, task: Task) -> Sets:
-    sampling = dataclasses.replace(inputs.sampling, temperature=config.temperature, records_routes=False)
-    policy = inputs.policy._replace(sampling=sampling)
+def build_sets(config: Config, inputs: Inputs, fleet: Fleet, tasks: Mapping[str, Task]) -> Sets:
+    assert config.eval
+    samples, temperature = config.eval.samples_per_prompt, config.eval.temperature
+    sampling = dataclasses.replace(inputs.sampling, temperature=temperature, records_routes=False)
 
-    async def roll_out(name: str) -> list[Group]:
+    async def roll_out(file: DataFile) -> list[Group]:
+        policy = inputs.policies[file.dataset]._replace(sampling=sampling)
         # A new one each time, so that a point does not depend on those before it.
-        rollout = Rollout(fleet, task, policy, config.samples_per_prompt, seed, held_out=True)
-        return await rollout.collect(inputs.prompts[config.data[name]])
+        rollout = Rollout(fleet, tasks[file.dataset], policy, samples, config.run.seed, held_out=True)
+        return await rollout.collect(inputs.prompts[file])
 
-    return {name: partial(roll_out, name) for name in config.data}
+    return {name: partial(roll_out, file) for name, file in config.held_out_files.items()}
 
 
 def evaluate_model(config: Config) -> list[Result]:
     """Measures `model.path` on the held-out sets, or else on the training data."""
-    config = config.model_copy(update={"lora": None})  # A new adapter would change nothing.
-    held_out = config.eval or EvalConfig(data={config.data.path.stem: config.data.path})
+    held_out = config.eval or EvalConfig(
+        data={name or path.stem: path for name, path in config.training_files}
+    )
+    config = config.model_copy(update={"lora": None, "eval": held_out})  # A new adapter would change nothing.
+    files = list(config.held_out_files.values())
     if held_out.mode == "external":
         raise InputError(
             'eval.mode is "external", which needs no engine. Run your evaluator on the model yourself.'
         )
-    if not (config.task.agent or config.task.reward or config.task.group_reward):
-        how = "does without task.source" if config.task.source else "scores the model's own replies"
-        raise InputError(f"An evaluation {how}, so set task.agent or task.reward too.")
+    for task in (config.dataset(file.dataset).task for file in files):
+        if not task.can_score:
+            how = "does without task.source" if task.source else "scores the model's own replies"
+            raise InputError(f"An evaluation {how}, so set task.agent or task.reward too.")
     with hardware.explaining_out_of_memory(), ExitStack() as stack:
         progress = Progress(steps=0)
         layout = plan_layout(config, stack, has_trainer=False)
         check_programs(config, layout)
-        datasets = read_datasets(config, list(held_out.data.values()))
-        task = stack.enter_context(Task(config.task, config.sandbox, progress.warn, layout.cluster))
+        datasets = read_datasets(config, files)
+        tasks = open_tasks(config, files, layout, progress, stack)
         inputs = Inputs(config, datasets, progress)
 
         def load_model() -> Model:
@@ -98,8 +106,6 @@ def evaluate_model(config: Config) -> list[Result]:
 
         async def measure(fleet: Fleet) -> list[Result]:
             async with fleet:
-                return await measure_sets(
-                    build_sets(held_out, config.run.seed, inputs, fleet, task), held_out
-                )
+                return await measure_sets(build_sets(config, inputs, fleet, tasks), held_out)
 
-        return asyncio.run(measure(builder.build(layout.rollout, "engine", most_episodes(held_out, inputs))))
+        return asyncio.run(measure(builder.build(layout.rollout, "engine", most_episodes(config, inputs))))

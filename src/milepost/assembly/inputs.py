@@ -2,11 +2,11 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from milepost.checkpoints.model_folder import write_model
-from milepost.config import Config, DataConfig, RolloutConfig
+from milepost.config import Config, DataConfig, DataFile, RolloutConfig, TaskConfig
 from milepost.content import images_in
 from milepost.data import Dataset, Skipped, describe_skipped, read_examples
 from milepost.data.images import sign_of_an_image
@@ -29,38 +29,49 @@ from milepost.trainers import Snapshot
 
 class Inputs:
     def __init__(
-        self, config: Config, datasets: Sequence[Dataset], progress: Progress, demonstrations: bool = False
+        self,
+        config: Config,
+        datasets: Mapping[DataFile, Dataset],
+        progress: Progress,
+        demonstrations: bool = False,
     ) -> None:
+        self.datasets = datasets
         self.pretrained = pretrained = Pretrained.of(config.model)
         self.sampling, limit = (
             _sampling(config.rollout, pretrained, config.train.replay_routing),
             pretrained.context_limit(config.rollout.max_context_tokens),
         )
         tokenizer, vision = pretrained.tokenizer, pretrained.architecture.vision
-        if isinstance(vision, ImageProcessor) and config.data.image_key is None:
-            for dataset in datasets:
+        self.prompts: dict[DataFile, list[Prompt]] = {}
+        self.demonstrations: dict[DataFile, list[Episode]] = {}
+        contexts, codecs = [], {}
+        for file, dataset in datasets.items():
+            own = config.dataset(file.dataset)
+            if isinstance(vision, ImageProcessor) and own.data.image_key is None:
                 _check_no_image_is_lost(dataset)
-        self.prompts: dict[Path, list[Prompt]] = {}
-        self.demonstrations: dict[Path, list[Episode]] = {}
-        if demonstrations:
-            template = ChatTemplate(tokenizer, config.data.chat_template_args, vision)
-            writer = Demonstrator(template, uses_template(tokenizer, config.data), self.sampling.stop_tokens)
-            self.demonstrations = {
-                d.path: _demonstrate(d, pretrained, writer, limit, progress) for d in datasets
-            }
-            context = max(e.trace.longest_sequence for own in self.demonstrations.values() for e in own)
-        else:
-            self.prompts = {d.path: _encode(d, pretrained, config.data, limit, progress) for d in datasets}
-            context = _context_needed(config, list(self.prompts.values()), limit)
-        shape = dataclasses.replace(pretrained.architecture, context_tokens=context)
+            if demonstrations:
+                template = ChatTemplate(tokenizer, own.data.chat_template_args, vision)
+                writer = Demonstrator(template, uses_template(tokenizer, own.data), self.sampling.stop_tokens)
+                self.demonstrations[file] = episodes = _demonstrate(
+                    dataset, pretrained, writer, limit, progress
+                )
+                contexts.append(max(episode.trace.longest_sequence for episode in episodes))
+            else:
+                self.prompts[file] = prompts = _encode(dataset, pretrained, own.data, limit, progress)
+                contexts.append(_context_needed(config.rollout, own.task, prompts, limit))
+            if file.dataset not in codecs:
+                variables = own.data.chat_template_args if own.data.chat_template else None
+                codecs[file.dataset] = Codec(tokenizer, variables, self.sampling.stop_tokens, vision)
+        shape = dataclasses.replace(pretrained.architecture, context_tokens=max(contexts))
         self.architecture = adapted(pretrained, shape, config.lora, config.run.seed)
-        variables = config.data.chat_template_args if config.data.chat_template else None
-        codec = Codec(pretrained.tokenizer, variables, self.sampling.stop_tokens, self.architecture.vision)
-        self.policy = Policy(codec, self.sampling, context, self.architecture.vocab_size)
+        self.policies = {
+            name: Policy(codec, self.sampling, shape.context_tokens, shape.vocab_size)
+            for name, codec in codecs.items()
+        }
 
-    def examples(self, path: Path) -> list[Example]:
-        """Those of a file that are in use."""
-        used: Sequence[Prompt | Episode] = self.prompts.get(path) or self.demonstrations[path]
+    def examples(self, file: DataFile) -> list[Example]:
+        """Those that are in use."""
+        used: Sequence[Prompt | Episode] = self.prompts.get(file) or self.demonstrations[file]
         return [each.example for each in used]
 
     def export(self, weights: Snapshot, folder: Path) -> dict[Path, str]:
@@ -69,25 +80,30 @@ class Inputs:
         )
 
 
-def read_datasets(config: Config, paths: Sequence[Path], demonstrations: bool = False) -> list[Dataset]:
-    keys = config.data
-    datasets = [
-        read_examples(
-            p,
+def read_datasets(
+    config: Config, files: Sequence[DataFile], demonstrations: bool = False
+) -> dict[DataFile, Dataset]:
+    datasets = {}
+    for file in dict.fromkeys(files):
+        keys = config.dataset(file.dataset).data
+        dataset = read_examples(
+            file.path,
             prompt_key=keys.prompt_key,
             label_key=keys.label_key,
             image_key=keys.image_key,
             demonstrations=demonstrations,
         )
-        for p in dict.fromkeys(paths)
-    ]
-    if needs_labels(config.task) or any(dataset.label_key for dataset in datasets):
-        for dataset in datasets:
-            if dataset.label_key is None:
-                raise InputError(
-                    f"{dataset.path}: this run needs labels, and no column here looks like them. "
-                    f"Rename one, or set data.label_key. The columns are: {', '.join(dataset.columns)}."
-                )
+        if file.dataset:
+            examples = [dataclasses.replace(example, dataset=file.dataset) for example in dataset.examples]
+            dataset = dataclasses.replace(dataset, examples=examples)
+        datasets[file] = dataset
+    labelled = {file.dataset for file, dataset in datasets.items() if dataset.label_key}
+    for (name, path), dataset in datasets.items():
+        if dataset.label_key is None and (name in labelled or needs_labels(config.dataset(name).task)):
+            raise InputError(
+                f"{path}: this run needs labels, and no column here looks like them. "
+                f"Rename one, or set data.label_key. The columns are: {', '.join(dataset.columns)}."
+            )
     return datasets
 
 
@@ -168,10 +184,10 @@ def _check_no_image_is_lost(dataset: Dataset) -> None:
             )
 
 
-def _context_needed(config: Config, datasets: list[list[Prompt]], limit: int) -> int:
+def _context_needed(rollout: RolloutConfig, task: TaskConfig, prompts: list[Prompt], limit: int) -> int:
     """Memory is planned for the longest sequence that this run can produce, not for the model's limit."""
-    rollout, longest = config.rollout, max(len(prompt.tokens) for prompts in datasets for prompt in prompts)
-    needed = limit if config.task.has_sessions else min(limit, longest + rollout.max_new_tokens)
+    longest = max(len(prompt.tokens) for prompt in prompts)
+    needed = limit if task.has_sessions else min(limit, longest + rollout.max_new_tokens)
     if rollout.kv_cache_tokens and rollout.kv_cache_tokens < needed:
         raise InputError(
             f"rollout.kv_cache_tokens is {rollout.kv_cache_tokens}. Raise it to at least {needed}, "

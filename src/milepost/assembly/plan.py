@@ -13,10 +13,10 @@ from milepost.assembly.layout import Layout
 from milepost.assembly.placement import fit_to_model, plan_layout
 from milepost.assembly.preflight import check_folders, check_programs, check_supervised_settings
 from milepost.assembly.replay import Replay
+from milepost.assembly.tasks import open_tasks
 from milepost.checkpoints import Start, find_start
 from milepost.config import Config
-from milepost.data import Dataset
-from milepost.errors import InputError, naming_adapter
+from milepost.errors import InputError, naming
 from milepost.evaluation import check_external
 from milepost.observe import Progress, RunFolder
 from milepost.runtime.tracebacks import user_traceback
@@ -35,11 +35,11 @@ class Plan:
     layout: Layout
     buffer: Buffer
     algorithm: Algorithm
-    data: Dataset
-    task: Task
+    tasks: Mapping[str, Task]
     inputs: Inputs
     replay: Replay | None
-    data_fingerprint: str
+    fingerprints: Mapping[str, str]
+    """Of the data, by the setting that names it."""
 
     @property
     def weights_dir(self) -> Path:
@@ -50,7 +50,7 @@ class Plan:
         """That are under way at once in training, and in an evaluation."""
         config = self.config
         groups = (config.schedule.max_staleness + 1) * config.rollout.prompts_per_step
-        held_out = most_episodes(config.eval, self.inputs) if config.eval else 0
+        held_out = most_episodes(config, self.inputs)
         return groups * config.rollout.samples_per_prompt, held_out
 
     def claim_folders(self) -> None:
@@ -74,7 +74,7 @@ def plan_runs(configs: Mapping[str, Config], stack: ExitStack) -> Iterator[Plan]
                 "Raise run.steps to train on, or set run.dir to a new folder."
             )
             continue
-        with naming_adapter(name):
+        with naming("adapter", name):
             plan = _plan(name, config, start, folder, progress, stack)
         yield plan
 
@@ -84,16 +84,15 @@ def _plan(
 ) -> Plan:
     progress.phase("checking the data, task and model")
     layout, buffer = plan_layout(config, stack, has_trainer=True), _load_buffer(config)
-    algorithm = Algorithm(config.algorithm, config.rollout.max_new_tokens, config.task.max_episode_tokens)
+    episode_tokens = config.training_tasks[0].max_episode_tokens
+    algorithm = Algorithm(config.algorithm, config.rollout.max_new_tokens, episode_tokens)
     check_programs(config, layout)
     if config.is_supervised:
         check_supervised_settings(config, progress.warn)
     hardware.make_current(layout.own_device)
-    paths = [config.data.path, *(config.eval.data.values() if config.eval else ())]
-    datasets = read_datasets(config, paths, config.is_supervised)
-    task, saved = Task(config.task, config.sandbox, progress.warn, layout.cluster), config.rollout.replay
-    if config.rolls_out:
-        stack.enter_context(task)
+    files, saved = [*config.training_files, *config.held_out_files.values()], config.rollout.replay
+    datasets = read_datasets(config, files, config.is_supervised)
+    tasks = open_tasks(config, files, layout, progress, stack) if config.rolls_out else {}
     if not saved and config.eval and config.eval.mode == "external":
         check_external(config.eval)
     inputs = Inputs(config, datasets, progress, config.is_supervised)
@@ -103,8 +102,11 @@ def _plan(
         if saved
         else None
     )
-    data_fingerprint = fingerprint(inputs.examples(config.data.path))
-    start.check_input("data.path", data_fingerprint)
+    fingerprints = {}
+    for file in config.training_files:
+        key = f"datasets.{file.dataset}.data.path" if file.dataset else "data.path"
+        fingerprints[key] = fingerprint(inputs.examples(file))
+        start.check_input(key, fingerprints[key])
     return Plan(
         adapter,
         config,
@@ -114,11 +116,10 @@ def _plan(
         layout,
         buffer,
         algorithm,
-        datasets[0],
-        task,
+        tasks,
         inputs,
         replay,
-        data_fingerprint,
+        fingerprints,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from milepost import hardware
 from milepost.assembly.adapters import check_sharing, share_engine
@@ -18,28 +18,29 @@ from milepost.assembly.run import Run
 from milepost.assembly.trainers import Trainers, check_trainers, engine_bytes, load_trainers
 from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Saver
-from milepost.config import Config
-from milepost.data import example_at
+from milepost.config import Config, DataFile
+from milepost.data import Order
 from milepost.engines.fleet import Fleet
 from milepost.evaluation import Evaluator, External, HeldOutLoss, Measure, Report, Snapshots
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
 from milepost.observe import RunFolder
 from milepost.observe.recorder import Recorder
-from milepost.schedule.buffer import Buffer
 from milepost.schedule.critic import Critic
 from milepost.schedule.demonstrations import Demonstrations
 from milepost.schedule.learner import Learner
 from milepost.schedule.ledger import Ledger
 from milepost.schedule.refusals import Refusals
-from milepost.schedule.rollout import Rollout
+from milepost.schedule.rollout import Rollout, Rollouts
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.stateless import Stateless
-from milepost.sessions.prompts import Prompt
 from milepost.tasks import RewardHealth
-from milepost.tasks.task import Task
 from milepost.trainers import DeviceTrainer, Trainer
 from milepost.trainers.memory import pass_bytes
+
+T = TypeVar("T")
+_LEAST_WATCHED_GROUPS = 8
+"""A rare dataset's reward is not given up on for one bad prompt."""
 
 
 @contextmanager
@@ -110,7 +111,7 @@ def _build(
     if config.eval and sampling.measure:
         report = Report(folder.write_eval, progress, folder.read_evals())
         evaluator = Evaluator(sampling.measure, config.eval, config.run.steps, report)
-    fingerprints = {"data.path": plan.data_fingerprint, "model.path": model_fingerprint}
+    fingerprints = {**plan.fingerprints, "model.path": model_fingerprint}
     checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn, critic)
     return Run(
         adapter=plan.adapter,
@@ -160,20 +161,19 @@ def _supervision(
         measure = External(config.eval, snapshots, folder.logs)
     elif config.eval:
         measure = HeldOutLoss(
-            {name: episodes[path] for name, path in config.eval.data.items()}, trainer, thread
+            {name: episodes[file] for name, file in config.held_out_files.items()}, trainer, thread
         )
-    source = Demonstrations(episodes[config.data.path], config.rollout.prompts_per_step, config.run.seed)
+    source = Demonstrations(_order(config, episodes), config.rollout.prompts_per_step)
     return _Sampling(NoFleet(), None, source, measure)
 
 
 def _build_sampling(
     plan: Plan, fleet: Fleet, evaluation_fleet: Fleet | None, snapshots: Snapshots
 ) -> _Sampling:
-    config, inputs, task = plan.config, plan.inputs, plan.task
-    scheduler, measure = _build_scheduler(config, inputs, plan.buffer, fleet, task), None
+    config, scheduler, measure = plan.config, _build_scheduler(plan, fleet), None
     if config.eval:
         engines = evaluation_fleet or fleet
-        sets = build_sets(config.eval, config.run.seed, inputs, engines, task)
+        sets = build_sets(config, plan.inputs, engines, plan.tasks)
         measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
     return _Sampling(fleet, evaluation_fleet, scheduler, measure)
 
@@ -204,18 +204,29 @@ def _build_fleets(plan: Plan, trainer: Trainer, threads: int) -> tuple[Fleet, Fl
     )
 
 
-def _build_scheduler(config: Config, inputs: Inputs, buffer: Buffer, fleet: Fleet, task: Task) -> Scheduler:
-    prompts, seed = inputs.prompts[config.data.path], config.run.seed
-    groups, samples = config.rollout.prompts_per_step, config.rollout.samples_per_prompt
-
-    def prompt_at(position: int) -> tuple[int, Prompt]:
-        epoch, index = example_at(position, len(prompts), seed)
-        return epoch, prompts[index]
-
-    return Scheduler(
-        Ledger(config.schedule, buffer, groups, config.run.steps),
-        Rollout(fleet, task, inputs.policy, samples, seed),
-        prompt_at,
-        Refusals(config.schedule.max_refused_groups),
-        RewardHealth(groups * samples),
+def _build_scheduler(plan: Plan, fleet: Fleet) -> Scheduler:
+    config, groups, samples = (
+        plan.config,
+        plan.config.rollout.prompts_per_step,
+        plan.config.rollout.samples_per_prompt,
     )
+    rollouts, health = {}, {}
+    for name, _ in config.training_files:
+        rollouts[name] = Rollout(
+            fleet, plan.tasks[name], plan.inputs.policies[name], samples, config.run.seed
+        )
+        watched = max(round(groups * config.share_of(name)), min(groups, _LEAST_WATCHED_GROUPS))
+        health[name] = RewardHealth(watched * samples)
+    return Scheduler(
+        Ledger(config.schedule, plan.buffer, groups, config.run.steps),
+        Rollouts(rollouts),
+        _order(config, plan.inputs.prompts).at,
+        Refusals(config.schedule.max_refused_groups),
+        health,
+    )
+
+
+def _order(config: Config, rows: Mapping[DataFile, Sequence[T]]) -> Order[T]:
+    files = sorted(config.training_files)  # So that the tables' order in a config decides nothing.
+    weights = [config.dataset(file.dataset).weight for file in files]
+    return Order([rows[file] for file in files], weights, config.run.seed)

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from milepost.config import Config
+from milepost.config.datasets import DATASETS
 from milepost.config.keys import KEYS
 
 # Whatever is not listed here must stay, so a new setting is fixed until someone decides otherwise.
@@ -64,20 +65,23 @@ def forbidden_changes(saved: Mapping[str, Any], config: Config, fingerprinted: C
     off = tuple(
         f"{name}." for name, field in Config.model_fields.items() if not (field.default or saved.get(name))
     )
+    places = {"": ("",), **{f"{DATASETS}.{name}.": ("data.", "task.") for name in saved.get(DATASETS) or ()}}
     defaults = {
-        key: to_jsonable_python(field.get_default(call_default_factory=True))
+        place + key: to_jsonable_python(field.get_default(call_default_factory=True))
+        for place, sections in places.items()
         for key, field in KEYS.items()
-        if not field.is_required() and not key.startswith(off)
+        if not field.is_required() and key.startswith(sections) and not key.startswith(off)
     }
     before, now = defaults | flatten(saved), flatten(config.model_dump(mode="json"))
     lines = []
     for key in now | before:
         old, new = before.get(key), now.get(key)
-        if key in fingerprinted or any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
+        setting = key.split(".", 2)[-1] if key.startswith(f"{DATASETS}.") else key
+        if key in fingerprinted or any(fnmatchcase(setting, pattern) for pattern in _MAY_CHANGE):
             continue
-        if key not in KEYS:
+        if setting not in (*KEYS, "weight"):
             lines.append(f"{key} was {_show(old)}, and is not a setting in this version of Milepost")
-        elif _what_matters(key, old) != _what_matters(key, new):
+        elif _what_matters(setting, old) != _what_matters(setting, new):
             lines.append(f"{key} was {_show(old)}, and is now {_show(new)}")
     return lines
 
@@ -94,12 +98,16 @@ def changes_to_scores(saved: Mapping[str, Any], config: Config) -> list[str]:
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Tables of settings, as JSON values under dotted keys."""
-    return {
+    flat = {
         f"{section}.{name}": to_jsonable_python(value)
         for section, table in settings.items()
-        if isinstance(table, Mapping)
+        if isinstance(table, Mapping) and section != DATASETS
         for name, value in table.items()
     }
+    for name, own in (settings.get(DATASETS) or {}).items():
+        keys = {"weight": own.get("weight"), **flatten(own)}
+        flat |= {f"{DATASETS}.{name}.{key}": value for key, value in keys.items()}
+    return flat
 
 
 def _what_matters(key: str, value: Any) -> Any:

@@ -6,7 +6,6 @@ from milepost.config.lora import LoraConfig
 from milepost.config.sections import (
     CheckpointConfig,
     ClusterConfig,
-    Config,
     DataConfig,
     EvalConfig,
     ModelConfig,
@@ -20,6 +19,7 @@ from milepost.config.sections import (
 )
 from milepost.config.sglang import SglangConfig
 from milepost.config.values import MAX_KEPT_TOKENS
+from milepost.config.whole import Config, DataFile
 
 __all__ = [
     "MAX_KEPT_TOKENS",
@@ -28,6 +28,7 @@ __all__ = [
     "ClusterConfig",
     "Config",
     "DataConfig",
+    "DataFile",
     "EvalConfig",
     "LoraConfig",
     "ModelConfig",

@@ -1,17 +1,15 @@
 """What a config with `[adapters]` must keep to, so that its runs can share one model and one engine."""
 
-import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from milepost.config.keys import KEYS, SECTIONS
-from milepost.config.sections import Config
+from milepost.config.values import TABLE_NAME
+from milepost.config.whole import Config
 
 ADAPTERS = "adapters"
 MAX_ADAPTERS = 64
-_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
-"""It is a folder's too, on any file system."""
 _SHARED = (
     "run.dir",
     "model.*",
@@ -40,7 +38,7 @@ def table_problems(adapters: Any, has_lora: bool) -> Iterator[str]:
     for name, settings in adapters.items():
         if not isinstance(settings, dict) or name in SECTIONS:
             yield f"adapters.{name} is no adapter. Put an adapter's settings under a line like [adapters.a]."
-        elif not _NAME.fullmatch(name):
+        elif not TABLE_NAME.fullmatch(name):
             yield f"The adapter {name!r} needs a name of up to 64 small letters, digits, - and _."
         else:
             keys = (f"{s}.{key}" for s, table in settings.items() if isinstance(table, dict) for key in table)

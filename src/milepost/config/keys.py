@@ -6,8 +6,9 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from milepost.config.sections import Config
+from milepost.config.datasets import DATASETS
 from milepost.config.values import Section
+from milepost.config.whole import Config
 
 
 def plain_type(annotation: Any) -> Any:
@@ -18,7 +19,7 @@ def plain_type(annotation: Any) -> Any:
 
 
 SECTIONS: dict[str, type[Section]] = {
-    name: plain_type(field.annotation) for name, field in Config.model_fields.items()
+    name: plain_type(field.annotation) for name, field in Config.model_fields.items() if name != DATASETS
 }
 KEYS: dict[str, FieldInfo] = {
     f"{section}.{name}": field
@@ -69,4 +70,4 @@ def nearest_key(section: str | None, name: str) -> str | None:
 
 
 def nearest_section(name: str) -> str | None:
-    return next(iter(get_close_matches(name.lower(), SECTIONS, n=1)), None)
+    return next(iter(get_close_matches(name.lower(), [*SECTIONS, DATASETS, "adapters"], n=1)), None)

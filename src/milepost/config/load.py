@@ -9,15 +9,18 @@ from typing import Any
 from pydantic import ValidationError
 
 from milepost.config.adapters import ADAPTERS, placement_problems, table_problems
+from milepost.config.datasets import DATASETS, dataset_problems, replacing_functions
 from milepost.config.file import read_settings
 from milepost.config.overrides import parse_override
 from milepost.config.paths import anchor_paths
-from milepost.config.problems import describe_problems
-from milepost.config.sections import Config, RunConfig
+from milepost.config.problems import describe_problems, missing_key
+from milepost.config.sections import DatasetConfig, RunConfig
 from milepost.config.values import Section
+from milepost.config.whole import Config
 from milepost.errors import InputError
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
+Settings = dict[str, Any]
 
 
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
@@ -45,20 +48,16 @@ def load_runs(source: Source, overrides: Sequence[str] = ()) -> dict[str, Config
     changes = reduce(_merge, map(parse_override, overrides), dict[str, Any]())
     anchor_paths(settings, folder)
     anchor_paths(changes, Path.cwd())
-    whole, heading = _merge(settings, changes), f"{origin}{' with these overrides' if overrides else ''}"
-    if ADAPTERS not in whole:
-        return {"": _validate(whole, heading)}
+    heading = f"{origin}{' with these overrides' if overrides else ''}"
+    if ADAPTERS not in (whole := _merge(settings, changes)):
+        return {"": _with_datasets(settings, changes, heading)}
 
     _refuse(heading, table_problems(whole[ADAPTERS], whole.get("lora") is not None))
     configs = {}
     for name in whole[ADAPTERS]:
         # An override wins over all that the file says, and in either, an adapter's own setting wins.
-        layers = [
-            layer for part in (settings, changes) for layer in (part, part.get(ADAPTERS, {}).get(name, {}))
-        ]
-        own = reduce(_merge, layers)
-        del own[ADAPTERS]
-        config = _validate(own, f"the adapter {name} of {heading}")
+        own = (_merge(_without(part, ADAPTERS), _table(part, ADAPTERS, name)) for part in (settings, changes))
+        config = _with_datasets(next(own), next(own), f"the adapter {name} of {heading}")
         configs[name] = config.model_copy(
             update={"run": config.run.model_copy(update={"dir": config.run.dir / name})}
         )
@@ -66,11 +65,40 @@ def load_runs(source: Source, overrides: Sequence[str] = ()) -> dict[str, Config
     return configs
 
 
-def _validate(settings: dict[str, Any], heading: str) -> Config:
+def _with_datasets(settings: Settings, changes: Settings, heading: str) -> Config:
+    """Each dataset is checked as if it were the run's only one. Its settings win as an adapter's do."""
+    if (whole := _merge(settings, changes)).get(DATASETS) is None:
+        return _validate(whole, heading)
+    _refuse(heading, dataset_problems(whole[DATASETS]))
+    datasets = {}
+    for name in whole[DATASETS]:
+        own = replacing_functions(_table(settings, DATASETS, name))
+        alone = reduce(_merge, [settings, own, changes, _table(changes, DATASETS, name)])
+        config = _validate(_without(alone, DATASETS, "weight", "eval"), f"the dataset {name} of {heading}")
+        weight = whole[DATASETS][name].get("weight", 1)
+        datasets[name] = DatasetConfig(weight=weight, data=config.data, task=config.task)
+    return _validate(whole | {DATASETS: datasets}, heading)
+
+
+def _validate(settings: Settings, heading: str) -> Config:
+    data = settings.get("data", {})
+    lacks_data = not settings.get(DATASETS) and isinstance(data, dict) and data.get("path") is None
+    problems = [missing_key("data.path")] * lacks_data
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except ValidationError as error:
-        raise _refusal(heading, describe_problems(error)) from None
+        raise _refusal(heading, describe_problems(error) + problems) from None
+    _refuse(heading, problems)
+    return config
+
+
+def _table(settings: Settings, section: str, name: str) -> Settings:
+    table = tables.get(name) if isinstance(tables := settings.get(section), dict) else None
+    return table if isinstance(table, dict) else {}
+
+
+def _without(settings: Settings, *names: str) -> Settings:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def _refuse(heading: str, problems: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_origin
 
 from milepost.config.adapters import ADAPTERS
+from milepost.config.datasets import DATASETS
 from milepost.config.keys import KEYS, plain_type
 from milepost.errors import InputError
 
@@ -24,7 +25,7 @@ def parse_override(override: str) -> dict[str, Any]:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    if key.startswith(f"{ADAPTERS}."):
+    while key.startswith((f"{ADAPTERS}.", f"{DATASETS}.")):
         key = key.split(".", 2)[-1]
     if key.startswith("data.chat_template_args.") and text.lower() in ("true", "false"):
         text = text.lower()  # As text, Python's spelling of false would be true in a template.

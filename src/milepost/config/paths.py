@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.config.adapters import ADAPTERS
+from milepost.config.datasets import DATASETS
 
 
 def anchor_paths(settings: dict[str, Any], folder: Path) -> None:
@@ -14,10 +15,10 @@ def anchor_paths(settings: dict[str, Any], folder: Path) -> None:
         table = settings.get(section)
         if isinstance(table, dict) and name in table:
             table[name] = _anchor_each(table[name], anchor, folder)
-    adapters = settings.get(ADAPTERS)
-    for own in adapters.values() if isinstance(adapters, dict) else ():
-        if isinstance(own, dict):
-            anchor_paths(own, folder)
+    for tables in (settings.get(ADAPTERS), settings.get(DATASETS)):
+        for own in tables.values() if isinstance(tables, dict) else ():
+            if isinstance(own, dict):
+                anchor_paths(own, folder)
 
 
 def _anchor_each(value: Any, anchor: Callable[[str, Path], str], folder: Path) -> Any:

@@ -39,7 +39,7 @@ def _describe(problem: ErrorDetails) -> str:
         case [section]:
             return _bad_section(section, missing=problem["type"] == "missing")
         case [section, name] if problem["type"] == "missing":
-            return _missing_key(f"{section}.{name}")
+            return missing_key(f"{section}.{name}")
         case location:
             return _bad_value(".".join(location[:2]), problem, is_item=len(location) > 2)
 
@@ -70,11 +70,11 @@ def _unknown_key(section: str, name: str) -> str:
 def _bad_section(section: str, *, missing: bool) -> str:
     first_key = next(key for key in KEYS if key.startswith(f"{section}."))
     if missing:
-        return _missing_key(first_key)
+        return missing_key(first_key)
     return f"{section} is a section, not a value. Set its keys, such as {first_key}."
 
 
-def _missing_key(key: str) -> str:
+def missing_key(key: str) -> str:
     section, _, name = key.partition(".")
     return f'{key} is missing. Add {name} = "..." under [{section}]. {KEYS[key].description}'
 

@@ -5,9 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from milepost.config.algorithm import AlgorithmConfig
-from milepost.config.lora import LORA_LR, LoraConfig
-from milepost.config.sglang import SglangConfig
 from milepost.config.values import (
     MAX_KEPT_TOKENS,
     Converted,
@@ -53,7 +50,7 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    path: Location
+    path: Location | None = None
     """A JSONL, JSON, Parquet, CSV or TSV file, an Arrow folder, or `file.py:function` that returns rows."""
     prompt_key: str | None = None
     """The prompt's column; dots reach into nested values. Found by name unless given."""
@@ -95,6 +92,11 @@ class TaskConfig(Section):
     def has_sessions(self) -> bool:
         return bool(self.agent or self.source)
 
+    @property
+    def can_score(self) -> bool:
+        """Without its source, as in an evaluation."""
+        return bool(self.agent or self.reward or self.group_reward)
+
     @model_validator(mode="after")
     def _penalty_has_an_effect(self) -> Self:
         if (
@@ -103,6 +105,14 @@ class TaskConfig(Section):
         ):
             raise ValueError('task.limit_penalty has no effect unless task.on_limit is "penalise"')
         return self
+
+
+class DatasetConfig(Section):
+    """A table in `[datasets]`, with all that it takes from `[data]` and `[task]`."""
+
+    weight: float = 1.0
+    data: DataConfig
+    task: TaskConfig
 
 
 class SandboxConfig(Section):
@@ -349,130 +359,3 @@ _EVAL_MODES_OF = {
     **dict.fromkeys(["function", "command"], ("external",)),
     "gpus": ("dedicated",),
 }
-
-
-class Config(Section):
-    run: RunConfig = RunConfig()
-    model: ModelConfig
-    data: DataConfig
-    task: TaskConfig
-    sandbox: SandboxConfig = SandboxConfig()
-    rollout: RolloutConfig = RolloutConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
-    train: TrainConfig = TrainConfig()
-    lora: LoraConfig | None = None
-    weights: WeightsConfig = WeightsConfig()
-    sglang: SglangConfig = SglangConfig()
-    cluster: ClusterConfig = ClusterConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    eval: EvalConfig | None = None
-
-    @property
-    def is_supervised(self) -> bool:
-        return self.algorithm.name == "sft"
-
-    @property
-    def rolls_out(self) -> bool:
-        return not self.is_supervised and not self.rollout.replay
-
-    @property
-    def critic_training(self) -> TrainConfig:
-        return self.train.model_copy(update={"lr": self.algorithm.critic_lr or 5 * self.train.lr})
-
-    @property
-    def resolved_schedule(self) -> ScheduleConfig:
-        """With what the algorithm's name decides of it."""
-        if self.schedule.replace_flat_groups is not None:
-            return self.schedule
-        return self.schedule.model_copy(
-            update={"replace_flat_groups": self.algorithm.recipe.replace_flat_groups}
-        )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sft_needs_no_task(cls, sections: Any) -> Any:
-        algorithm = sections.get("algorithm") if isinstance(sections, dict) else None
-        name = algorithm.get("name") if isinstance(algorithm, dict) else getattr(algorithm, "name", None)
-        return {"task": {}} | sections if name == "sft" else sections
-
-    @model_validator(mode="before")
-    @classmethod
-    def _an_adapter_learns_faster(cls, sections: Any) -> Any:
-        has_adapter = isinstance(sections, dict) and sections.get("lora") is not None
-        if has_adapter and isinstance(train := sections.get("train", {}), dict):
-            return sections | {"train": {"lr": LORA_LR} | train}
-        return sections
-
-    @model_validator(mode="after")
-    def _one_thing_says_what_is_trained(self) -> Self:
-        if self.lora and self.train.freeze_experts:
-            raise ValueError(
-                "train.freeze_experts has no effect with [lora], which freezes the whole model. Remove it, "
-                'and to give the experts no adapter, set lora.targets without "experts"'
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _says_what_to_do(self) -> Self:
-        if not (self.is_supervised or self.task.reward or self.task.group_reward or self.task.has_sessions):
-            raise ValueError('task.reward is missing. Add reward = "..." or agent = "..." under [task]')
-        if self.is_supervised and self.rollout.replay:
-            raise ValueError('rollout.replay is set, but "sft" learns from data.path. Remove one of the two')
-        if self.is_supervised and self.eval and self.eval.mode == "dedicated":
-            raise ValueError(
-                'eval.mode is "dedicated", but "sft" starts no engine. Use "shared" or "external"'
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _has_samples_to_compare(self) -> Self:
-        compares = (
-            self.algorithm.recipe.advantage in ("grpo", "rloo") or self.resolved_schedule.replace_flat_groups
-        )
-        if compares and self.rollout.samples_per_prompt < 2:
-            raise ValueError(
-                "rollout.samples_per_prompt is 1, but this run compares a prompt's samples, and one has "
-                'nothing to be compared with. Raise it, or set algorithm.name to "reinforce++"'
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _every_update_has_a_group(self) -> Self:
-        updates, groups = self.train.updates_per_step, self.rollout.prompts_per_step
-        if updates > groups:
-            raise ValueError(
-                f"train.updates_per_step is {updates}, but must be at most rollout.prompts_per_step, "
-                f"which is {groups}. Each update needs a group of its own"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _turns_do_not_overlap(self) -> Self:
-        if self.rollout.take_turns and self.schedule.max_staleness:
-            raise ValueError(
-                "rollout.take_turns stops rollout while the trainer works, and schedule.max_staleness is "
-                "there to overlap them. Set one of the two"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _sglang_is_the_backend(self) -> Self:
-        self.sglang.check_against(self.rollout.backend, self.rollout.engines, self.rollout.gpus)
-        return self
-
-    @model_validator(mode="after")
-    def _replay_has_a_folder_of_its_own(self) -> Self:
-        if self.rollout.replay == self.run.dir:
-            raise ValueError("rollout.replay is this run's own folder. Set run.dir to a new one")
-        return self
-
-    @model_validator(mode="after")
-    def _evaluation_can_score(self) -> Self:
-        task = self.task
-        is_scored = task.agent or task.reward or task.group_reward
-        if self.eval and self.eval.data and not is_scored and not self.is_supervised:
-            raise ValueError(
-                "eval.data is measured without task.source, so set task.agent or task.reward too"
-            )
-        return self

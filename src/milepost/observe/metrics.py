@@ -20,6 +20,7 @@ def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     episodes = [episode for group in batch.groups for episode in group.episodes]
     return {
         **_rewards(batch, episodes),
+        **_datasets(batch),
         **_training(lesson),
         **_critic(lesson),
         **_exactness(version, lesson),
@@ -65,6 +66,15 @@ def _rewards(batch: Batch, episodes: list[Episode]) -> Metrics:
         "reward/flat_groups": fmean(group.is_flat for group in batch.groups),
         **{f"reward/part/{name}": _mean(s.parts[name] for s in scores if name in s.parts) for name in names},
     }
+
+
+def _datasets(batch: Batch) -> Metrics:
+    metrics: Metrics = {}
+    for name in sorted({group.dataset for group in batch.groups} - {""}):
+        groups = [group for group in batch.groups if group.dataset == name]
+        metrics[f"dataset/{name}/groups"] = len(groups)
+        metrics[f"dataset/{name}/reward"] = _mean(reward for group in groups for reward in group.rewards)
+    return metrics
 
 
 def _training(lesson: Lesson) -> Metrics:

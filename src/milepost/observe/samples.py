@@ -65,6 +65,7 @@ def checksum_of(tokens: Ints) -> int:
 def _describe(group: Group, episode: Episode, credit: Sequence[float] | None) -> dict[str, Any]:
     return {
         "example_id": episode.example.id,
+        **({"dataset": group.dataset} if group.dataset else {}),
         "group_id": group.id,
         "episode_id": episode.id,
         "reward": episode.score.reward,

@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from milepost.engines.fleet import Fleet
@@ -61,12 +61,15 @@ class Rollout:
         self, epoch: int, prompt: Prompt, attempt: int, version: int, placement: Placement
     ) -> Group:
         # An evaluation's examples may have the same ids as training's.
-        group_id = f"{'eval/' * self.held_out}{epoch}/{prompt.example.id}{f'~{attempt}' if attempt else ''}"
-        seed_of = partial(sample_seed, self.seed, prompt.example.id, epoch, attempt=attempt)
+        group_id = (
+            f"{'eval/' * self.held_out}{epoch}/{prompt.example.full_id}{f'~{attempt}' if attempt else ''}"
+        )
+        seed_of = partial(sample_seed, self.seed, prompt.example.full_id, epoch, attempt=attempt)
         generate = partial(self.fleet.generate, placement=placement)
 
         async def run_episode(sample: int, agent: Agent | None, example: Example | None) -> Episode:
             seat = Seat(f"{group_id}/{sample}", seed_of(sample), self.policy, generate)
+            example = example and replace(example, dataset=prompt.example.dataset)
             async with self.fleet.router.session(placement):
                 played = await self.task.play(seat, prompt, agent, example)
             held_tokens = sum(len(span.tokens) for span in played.episode.trace.spans())
@@ -85,6 +88,26 @@ class Rollout:
     def _demand(self, prompt: Prompt) -> Demand:
         room = self.policy.context_tokens - len(prompt.tokens)
         return Demand(self.samples_per_prompt, len(prompt.tokens), min(room, self.lengths.reservation()))
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """One for each dataset, by its name."""
+
+    each: Mapping[str, Rollout]
+
+    async def vacancy(self, prompt: Prompt) -> None:
+        await self.each[prompt.example.dataset].vacancy(prompt)
+
+    def start(self, epoch: int, prompt: Prompt, attempt: int, version: int) -> asyncio.Task[Group]:
+        return self.each[prompt.example.dataset].start(epoch, prompt, attempt, version)
+
+    def state(self) -> dict[str, list[float]]:
+        return {name: rollout.lengths.state() for name, rollout in self.each.items()}
+
+    def load_state(self, state: dict[str, list[float]]) -> None:
+        for name, rollout in self.each.items():
+            rollout.lengths.load_state(state[name])
 
 
 def sample_seed(seed: int, example_id: str, epoch: int, sample: int, attempt: int = 0) -> int:

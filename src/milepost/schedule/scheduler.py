@@ -1,16 +1,17 @@
 """Keeps the engines fed in the background, and hands the trainer its batches."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
+from milepost.errors import naming
 from milepost.runtime.waiting import Changes, cancel_all
 from milepost.schedule.buffer import Verdict
 from milepost.schedule.ledger import Batch, Ledger, Ticket
 from milepost.schedule.refusals import Refusals
-from milepost.schedule.rollout import Rollout
+from milepost.schedule.rollout import Rollouts
 from milepost.sessions.prompts import Prompt
 from milepost.tasks import RewardHealth
 from milepost.trace import Group
@@ -22,12 +23,12 @@ class Scheduler:
     def __init__(
         self,
         ledger: Ledger,
-        rollout: Rollout,
+        rollout: Rollouts,
         prompt_at: Callable[[int], tuple[int, Prompt]],
         refusals: Refusals,
-        health: RewardHealth,
+        health: Mapping[str, RewardHealth],
     ) -> None:
-        """`prompt_at` gives the epoch and prompt at a position."""
+        """`prompt_at` gives the epoch and prompt at a position. `health` is by dataset."""
         self._ledger, self._rollout, self._prompt_at = ledger, rollout, prompt_at
         self._refusals, self._health = refusals, health
         self._changes = Changes()
@@ -77,11 +78,11 @@ class Scheduler:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._ledger.load_state(state["ledger"])
-        self._rollout.lengths.load_state(state["reply_lengths"])
+        self._rollout.load_state(state["reply_lengths"])
         self._state = state
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"ledger": self._ledger.state(), "reply_lengths": self._rollout.lengths.state()}
+        return {"ledger": self._ledger.state(), "reply_lengths": self._rollout.state()}
 
     def _upcoming(self) -> Ticket | None:
         return None if self._paused else self._ledger.upcoming()
@@ -115,7 +116,9 @@ class Scheduler:
         """Not in the order of finishing, where failures and easy prompts bunch up and look like a streak."""
         while outcome := next(iter(self._unwatched.values()), None):
             del self._unwatched[next(iter(self._unwatched))]
-            self._health.note(episode.score for episode in outcome[0].episodes)
+            group = outcome[0]
+            with naming("dataset", group.dataset):
+                self._health[group.dataset].note(episode.score for episode in group.episodes)
             self._refusals.note(*outcome)
 
     @contextmanager

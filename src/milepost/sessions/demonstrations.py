@@ -78,7 +78,7 @@ class Demonstrator:
         if not turns:
             raise Unlearnable("no reply to learn")
         trace = Trace(tuple(tree.freeze(node for node in nodes if not node.children)))
-        return Episode(example.id, example, trace, turns[-1].text, "stop", turns=turns)
+        return Episode(example.full_id, example, trace, turns[-1].text, "stop", turns=turns)
 
     def _reply(self, history: list[Message], message: Message, tools: Sequence[Tool]) -> _Reply:
         """Up to and with the token that ends it."""

@@ -38,7 +38,7 @@ def config(tiny, tmp_path):
 
 def first_server(config, transport="broadcast", gpus=(), cache_bytes=2**30):
     slot, path = Slot(Machine(), gpus), config.run.dir
-    inputs = Inputs(config, read_datasets(config, [config.data.path]), Progress(steps=0))
+    inputs = Inputs(config, read_datasets(config, config.training_files), Progress(steps=0))
     builder = FleetBuilder(config, inputs, torch.float32, {slot: cache_bytes}, 1, None, path, path, print)
 
     async def make():

@@ -1,0 +1,194 @@
+"""All the sections together, and what they must keep to between them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import model_validator
+
+from milepost.config.algorithm import AlgorithmConfig
+from milepost.config.lora import LORA_LR, LoraConfig
+from milepost.config.sections import (
+    CheckpointConfig,
+    ClusterConfig,
+    DataConfig,
+    DatasetConfig,
+    EvalConfig,
+    ModelConfig,
+    RolloutConfig,
+    RunConfig,
+    SandboxConfig,
+    ScheduleConfig,
+    TaskConfig,
+    TrainConfig,
+    WeightsConfig,
+)
+from milepost.config.sglang import SglangConfig
+from milepost.config.values import Section
+
+
+class DataFile(NamedTuple):
+    dataset: str
+    """Whose settings it is read and played with: a name in `[datasets]`, or "" for `[data]` and `[task]`."""
+    path: Path
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    task: TaskConfig = TaskConfig()
+    datasets: dict[str, DatasetConfig] | None = None
+    sandbox: SandboxConfig = SandboxConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    lora: LoraConfig | None = None
+    weights: WeightsConfig = WeightsConfig()
+    sglang: SglangConfig = SglangConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig | None = None
+
+    def dataset(self, name: str) -> DatasetConfig:
+        return (
+            self.datasets[name] if self.datasets and name else DatasetConfig(data=self.data, task=self.task)
+        )
+
+    def share_of(self, dataset: str) -> float:
+        """Of the groups."""
+        return self.dataset(dataset).weight / sum(self.dataset(name).weight for name in self.datasets or [""])
+
+    @property
+    def training_files(self) -> list[DataFile]:
+        paths = ((name, self.dataset(name).data.path) for name in self.datasets or [""])
+        return [DataFile(name, path) for name, path in paths if path]
+
+    @property
+    def held_out_files(self) -> dict[str, DataFile]:
+        """By set. One named `math` or `math/anything` goes with the dataset `math`, if there is one."""
+        files = {}
+        for name, path in self.eval.data.items() if self.eval else ():
+            dataset = name.partition("/")[0]
+            files[name] = DataFile(dataset if dataset in (self.datasets or ()) else "", path)
+        return files
+
+    @property
+    def training_tasks(self) -> list[TaskConfig]:
+        return [self.dataset(name).task for name in self.datasets or [""]]
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.name == "sft"
+
+    @property
+    def rolls_out(self) -> bool:
+        return not self.is_supervised and not self.rollout.replay
+
+    @property
+    def critic_training(self) -> TrainConfig:
+        return self.train.model_copy(update={"lr": self.algorithm.critic_lr or 5 * self.train.lr})
+
+    @property
+    def resolved_schedule(self) -> ScheduleConfig:
+        """With what the algorithm's name decides of it."""
+        if self.schedule.replace_flat_groups is not None:
+            return self.schedule
+        return self.schedule.model_copy(
+            update={"replace_flat_groups": self.algorithm.recipe.replace_flat_groups}
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_adapter_learns_faster(cls, sections: Any) -> Any:
+        has_adapter = isinstance(sections, dict) and sections.get("lora") is not None
+        if has_adapter and isinstance(train := sections.get("train", {}), dict):
+            return sections | {"train": {"lr": LORA_LR} | train}
+        return sections
+
+    @model_validator(mode="after")
+    def _one_thing_says_what_is_trained(self) -> Self:
+        if self.lora and self.train.freeze_experts:
+            raise ValueError(
+                "train.freeze_experts has no effect with [lora], which freezes the whole model. Remove it, "
+                'and to give the experts no adapter, set lora.targets without "experts"'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _says_what_to_do(self) -> Self:
+        if not self.is_supervised and not all(task.can_score or task.source for task in self.training_tasks):
+            raise ValueError('task.reward is missing. Add reward = "..." or agent = "..." under [task]')
+        if self.is_supervised and self.rollout.replay:
+            raise ValueError('rollout.replay is set, but "sft" learns from data.path. Remove one of the two')
+        if self.is_supervised and self.eval and self.eval.mode == "dedicated":
+            raise ValueError(
+                'eval.mode is "dedicated", but "sft" starts no engine. Use "shared" or "external"'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_samples_to_compare(self) -> Self:
+        compares = (
+            self.algorithm.recipe.advantage in ("grpo", "rloo") or self.resolved_schedule.replace_flat_groups
+        )
+        if compares and self.rollout.samples_per_prompt < 2:
+            raise ValueError(
+                "rollout.samples_per_prompt is 1, but this run compares a prompt's samples, and one has "
+                'nothing to be compared with. Raise it, or set algorithm.name to "reinforce++"'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _every_update_has_a_group(self) -> Self:
+        updates, groups = self.train.updates_per_step, self.rollout.prompts_per_step
+        if updates > groups:
+            raise ValueError(
+                f"train.updates_per_step is {updates}, but must be at most rollout.prompts_per_step, "
+                f"which is {groups}. Each update needs a group of its own"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _turns_do_not_overlap(self) -> Self:
+        if self.rollout.take_turns and self.schedule.max_staleness:
+            raise ValueError(
+                "rollout.take_turns stops rollout while the trainer works, and schedule.max_staleness is "
+                "there to overlap them. Set one of the two"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _sglang_is_the_backend(self) -> Self:
+        self.sglang.check_against(self.rollout.backend, self.rollout.engines, self.rollout.gpus)
+        return self
+
+    @model_validator(mode="after")
+    def _replay_has_a_folder_of_its_own(self) -> Self:
+        if self.rollout.replay == self.run.dir:
+            raise ValueError("rollout.replay is this run's own folder. Set run.dir to a new one")
+        return self
+
+    @model_validator(mode="after")
+    def _evaluation_can_score(self) -> Self:
+        for name, file in self.held_out_files.items():
+            if not self.is_supervised and not (task := self.dataset(file.dataset).task).can_score:
+                raise ValueError(
+                    "eval.data is measured without task.source, so set task.agent or task.reward too"
+                    if task.source
+                    else f"eval.data's set {name} has no task. Set task.reward, or name it after a dataset, "
+                    f'as in {{ "{self.training_files[0].dataset}/{name}" = "..." }}'
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _datasets_go_together(self) -> Self:
+        if self.datasets and self.data.path:
+            raise ValueError("data.path has no effect beside [datasets]. Give it a table there, or remove it")
+        reads_limit = self.algorithm.recipe.length_penalty or self.algorithm.recipe.average == "constant"
+        if reads_limit and len({task.max_episode_tokens for task in self.training_tasks}) > 1:
+            raise ValueError(
+                "task.max_episode_tokens differs between datasets, but this algorithm measures every "
+                "episode's length against one limit. Set it under [task] alone"
+            )
+        return self
