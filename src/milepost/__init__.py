@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from milepost.sessions.chat import Reply
     from milepost.tasks.session import Session
     from milepost.tasks.tool_loop import run_tools
+    from milepost.workbench import Workbench
 
 __all__ = [
     "BadRequest",
@@ -38,6 +39,7 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "Session",
+    "Workbench",
     "run_tools",
     "train",
 ]
@@ -46,6 +48,7 @@ _IMPORTED_ON_USE = {
     "Reply": "sessions.chat",
     "Sandbox": "sandboxes",
     "Session": "tasks.session",
+    "Workbench": "workbench",
     "run_tools": "tasks.tool_loop",
 }
 

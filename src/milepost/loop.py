@@ -40,8 +40,9 @@ async def _train(run: Run, interrupts: Interrupts) -> None:
                 batch = await stoppable(run.scheduler.next_batch(step - 1, recorder.progress.phase))
             with recorder.timing("train"):
                 await stoppable(run.hand_to_trainer())
+                taught = await stoppable(run.consult_teachers(batch.groups))
                 saver.begin_step()
-                lesson = await run.learn(batch.groups)
+                lesson = await run.learn(batch.groups, taught)
             try:
                 with recorder.timing("update"):
                     await stoppable(run.update_engines(step))

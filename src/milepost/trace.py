@@ -213,6 +213,8 @@ class Episode:
     """On every branch, in the order in which they were asked for."""
     limit: Limit | None = None
     """The one that cut it short."""
+    teacher_logprobs: Floats | None = None
+    """Of its sampled tokens, in an evaluation under `[distill]`."""
 
     @property
     def messages(self) -> list[Message]:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -172,11 +173,9 @@ def loss_in_pieces(config, groups, rng):
         algorithm.kl_costs(episodes, known),
         {reply.episode.id: reply.values for reply in replies},
     )
-    inputs = algorithm.inputs(episodes, credit, known, lambda: TokenScores(*(x.detach() for x in now)), True)
+    inputs = algorithm.inputs(episodes, credit, known, lambda: now.each(torch.detach), True)
     sums = [
-        policy_loss(
-            config, TokenScores(*(x[rows] for x in now)), {name: x[rows] for name, x in inputs.items()}
-        )
+        policy_loss(config, now.each(itemgetter(rows)), {name: x[rows] for name, x in inputs.items()})
         for rows in torch.from_numpy(rng.permutation(len(now.logprobs))).tensor_split(5)
     ]
     return sum(part["loss"] for part in sums) / sum(part["tokens"] for part in sums)

@@ -8,6 +8,7 @@ SETTINGS = {"model": {"path": "org/name"}, "data": {"path": "/a.csv"}, "task": {
 CONFIG = load_config(SETTINGS)
 
 FREE = {
+    "distill": "timeout_s",
     "run": "dir steps saved_episodes saved_routes saved_images",
     "model": "device",
     "task": "reward_timeout_s reward_workers episode_timeout_s",
@@ -35,6 +36,7 @@ FIXED = {
     "discount gae_lambda critic_lr",
     "train": "backend lr warmup_steps lr_schedule betas weight_decay max_grad_norm updates_per_step "
     "replay_routing freeze_experts",
+    "distill": "teacher teacher_key coef over top_k",
     "lora": "rank alpha targets",
 }
 

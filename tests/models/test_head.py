@@ -9,13 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from milepost.kernels import select_kernels
-from milepost.models import Distributions, head, score_tokens
+from milepost.models import NO_ID, Distributions, Wanted, head, score_tokens
 from tests.support.models import CPU, relative_error
 
 
 def head_only(weight):
     return SimpleNamespace(
-        head=weight, device=weight.device, dtype=weight.dtype, kernels=select_kernels(weight.device)
+        value_head=None,
+        head=weight,
+        device=weight.device,
+        dtype=weight.dtype,
+        kernels=select_kernels(weight.device),
     )
 
 
@@ -43,9 +47,30 @@ def test_chunks_give_the_values_and_gradients_of_whole_logits(device, monkeypatc
     expected = (whole.log_prob(tokens), whole.entropy())
     grads = list(torch.randn(2, 37, device=device))
 
-    actual = [*scores, *torch.autograd.grad(scores, (hidden, weight), grads)]
+    actual = [*scores[:2], *torch.autograd.grad(scores[:2], (hidden, weight), grads)]
     wanted = [*expected, *torch.autograd.grad(expected, (hidden, weight), grads)]
     assert max(map(relative_error, actual, wanted)) < 1e-5
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_further_ids_have_the_scores_and_gradients_of_whole_logits(device, dtype, monkeypatch, top_k):
+    monkeypatch.setattr(head, "chunk_bytes", lambda device: 8 * 40 * 8)
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16).div(2).to(device, dtype).requires_grad_() for rows in (37, 40))
+    tokens, given = torch.randint(40, (37,), device=device), torch.randint(NO_ID, 40, (37, 9), device=device)
+    distributions = Distributions.of([0.7] * 37, [None] * 37, device)
+    scores = score_tokens(head_only(weight), hidden, tokens, distributions, Wanted(given, top_k))
+
+    whole = (hidden.double() @ weight.double().T / 0.7).log_softmax(1)
+    assert torch.equal(scores.ids[:, top_k:], given)
+    expected = whole.gather(1, scores.ids.clamp(min=0)).exp() * (scores.ids != NO_ID)
+    actual, tolerance = scores.id_logprobs.exp(), 1e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(expected[:, :top_k], whole.topk(top_k).values.exp(), rtol=tolerance, atol=0)
+    mix = torch.randn_like(actual)
+    ours = (actual * mix).sum() + scores.logprobs.mean()
+    theirs = (expected * mix).sum() + whole.gather(1, tokens[:, None]).mean()
+    grads = [torch.autograd.grad(total, (hidden, weight)) for total in (ours, theirs)]
+    assert max(map(relative_error, [actual, *grads[0]], [expected, *grads[1]])) < tolerance
 
 
 class PeakBytes(TorchDispatchMode):

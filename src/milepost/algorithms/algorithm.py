@@ -27,12 +27,18 @@ Columns = dict[str, Tensor]
 
 
 class Algorithm:
-    def __init__(self, config: AlgorithmConfig, turn_tokens: int, episode_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        config: AlgorithmConfig,
+        turn_tokens: int,
+        episode_tokens: int | None = None,
+        loss: OwnLoss | None = None,
+    ) -> None:
         """Takes the limits on sampled tokens. Raises InputError if a user's function does not load."""
         self.config, self._recipe = config, config.recipe
         self._turn_tokens, self._episode_tokens = turn_tokens, episode_tokens
-        self._own_advantage = OwnAdvantage(setting) if (setting := config.own("advantage")) else None
-        self._own_loss = OwnLoss(setting) if (setting := config.own("loss")) else None
+        self._own_advantage = OwnAdvantage.load(setting) if (setting := config.own("advantage")) else None
+        self._own_loss = OwnLoss.load(setting) if (setting := config.own("loss")) else loss
         self._charges_kl = bool(config.kl_coef) and self._recipe.kl_estimator == "k1"
 
     def trained(self, group: Group) -> Sequence[Episode]:
@@ -61,10 +67,9 @@ class Algorithm:
         values: Mapping[str, Doubles] | None = None,
     ) -> dict[str, Credit]:
         """By episode id, like a critic's `values`. An unscored episode has none, unless it is written."""
-        if self._recipe.advantage == "uniform":
-            return {
-                e.id: Credit.of_turns(e, [1.0] * len(e.turns)) for group in groups for e in group.episodes
-            }
+        if self._recipe.advantage in ("uniform", "none"):
+            each = float(self._recipe.advantage == "uniform")
+            return {e.id: Credit.of_turns(e, [each] * len(e.turns)) for g in groups for e in self.trained(g)}
         by_token = self._recipe.advantage in ("reinforce++", "gae")
         groups = [
             replace(group, episodes=tuple(self._charged(e, {} if by_token else costs) for e in group.scored))
@@ -149,7 +154,7 @@ class Algorithm:
 
 def describe_recipe(config: AlgorithmConfig, updates_per_step: int) -> str | None:
     """What a name has decided, which no config shows. Nothing where there is no choice to tell of."""
-    if (recipe := config.recipe) == AlgorithmConfig().recipe or config.name == "sft":
+    if (recipe := config.recipe) == AlgorithmConfig().recipe or config.name in ("sft", "distill"):
         return None
     idle = {"replace_flat_groups", *config.idle_settings()}
     values = (f"{key} = {json.dumps(value)}" for key, value in recipe._asdict().items() if key not in idle)

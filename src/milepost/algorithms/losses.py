@@ -7,8 +7,11 @@ from torch import Tensor
 
 from milepost.algorithms.corrections import correct, log_ratio
 from milepost.config import AlgorithmConfig
-from milepost.models import TokenScores
+from milepost.models import NO_ID, TokenScores
 from milepost.runtime.messages import remote
+
+_LEAST_REST = 1e-6
+"""What is left of a probability of 1 below this is fp32 rounding."""
 
 
 @remote
@@ -27,7 +30,7 @@ def policy_loss(
         "correction/weight": weights.sum(),
         "correction/beyond_limit": beyond_limit.sum(),
     }
-    if config.own("loss"):
+    if "losses" in inputs:  # A user's.
         losses = inputs["losses"] * weights
     elif config.recipe.loss == "likelihood":
         losses = -logprobs
@@ -41,10 +44,15 @@ def policy_loss(
             losses = losses + config.kl_coef * divergences
     if config.entropy_coef:
         losses = losses - config.entropy_coef * scores.entropies * live
+    if "teacher_logprobs" in inputs:
+        divergences = _from_teacher(config, scores, inputs, start, weights) * live
+        losses, sums["teacher_kl"] = losses + inputs["teacher_coefs"] * divergences, divergences.sum()
     sums["loss"] = (losses * inputs.get("shares", 1.0)).sum()
-    if config.own("loss"):
+    if "losses" in inputs:
         slopes = (inputs["logprob_slopes"], inputs["entropy_slopes"])
-        sums["loss"] += sum((slope * (x - x.detach())).sum() for slope, x in zip(slopes, scores, strict=True))
+        sums["loss"] += sum(
+            (slope * (x - x.detach())).sum() for slope, x in zip(slopes, scores[:2], strict=True)
+        )
     return sums
 
 
@@ -70,6 +78,27 @@ def _surrogate(
         return -bounded * advantages * logprobs, bounded != ratios
     clipped = torch.where(advantages > 0, ratios > high, ratios < low)
     return -torch.where(clipped, bounded, ratios) * advantages, clipped
+
+
+def _from_teacher(
+    config: AlgorithmConfig, scores: TokenScores, inputs: Mapping[str, Tensor], start: Tensor, weights: Tensor
+) -> Tensor:
+    """Each position's reverse KL divergence.
+
+    No gradient goes through the log-ratios. That part is 0 in expectation, but its rounding is not, and Adam
+    would scale that up to a full step for a student that equals its teacher.
+    """
+    teacher = inputs["teacher_logprobs"]
+    if scores.id_logprobs is None:
+        now = scores.logprobs.detach()
+        weights = weights * log_ratio(now, start).exp().clamp(max=config.correction_limit)
+        return weights * (now - teacher) * (scores.logprobs - now).exp()
+    # All ids outside the set count as one, which makes this a divergence too, and a lower bound.
+    is_real = inputs["ids"] != NO_ID
+    ours, theirs = scores.id_logprobs.exp() * is_real, teacher.exp() * is_real
+    our_rest, their_rest = 1 - ours.sum(1), 1 - theirs.sum(1)
+    of_rest = (our_rest.clamp(min=_LEAST_REST) / their_rest.clamp(min=_LEAST_REST)).log()
+    return (ours * (scores.id_logprobs - teacher).detach()).sum(1) + our_rest * of_rest.detach()
 
 
 def _divergences(estimator: str, logprobs: Tensor, reference: Tensor) -> Tensor:

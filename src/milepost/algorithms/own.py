@@ -2,9 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -33,10 +33,10 @@ class EpisodeTokens:
 
 
 class _UsersFunction:
-    def __init__(self, key: str, setting: str, parameter: str) -> None:
-        self._key, self._function = key, load_function(key, setting, parameter)
-        if inspect.iscoroutinefunction(self._function):
-            raise InputError(f'{key}: "{setting}" is async. Make it a plain function.')
+    def __init__(self, key: str, function: Callable[..., Any]) -> None:
+        self._key, self._function = key, function
+        if inspect.iscoroutinefunction(function):
+            raise InputError(f"{key}: {function.__name__} is async. Make it a plain function.")
 
     def _call(self, argument: object) -> Any:
         try:
@@ -46,8 +46,9 @@ class _UsersFunction:
 
 
 class OwnAdvantage(_UsersFunction):
-    def __init__(self, setting: str) -> None:
-        super().__init__("algorithm.advantage", setting, "groups")
+    @classmethod
+    def load(cls, setting: str) -> Self:
+        return cls("algorithm.advantage", load_function("algorithm.advantage", setting, "groups"))
 
     def __call__(self, groups: Sequence[Group]) -> dict[str, list[float]]:
         """By episode id and turn."""
@@ -56,7 +57,7 @@ class OwnAdvantage(_UsersFunction):
         result = self._call(tuple(scored))  # Not a list, which it could sort under us.
         try:
             return {
-                episode.id: _by_turn(episode, value)
+                episode.id: by_turn(episode, value)
                 for group, values in zip(scored, _in_order(result), strict=True)
                 for episode, value in zip(group.episodes, _in_order(values), strict=True)
             }
@@ -73,7 +74,7 @@ def _in_order(values: Any) -> Any:
     return values
 
 
-def _by_turn(episode: Episode, value: Any) -> list[float]:
+def by_turn(episode: Episode, value: Any) -> list[float]:
     value, turns = value.tolist() if hasattr(value, "tolist") else value, len(episode.turns) or 1
     numbers = list(value) if isinstance(value, list | tuple) else [value] * turns
     if len(numbers) != turns or not all(map(math.isfinite, numbers)):
@@ -82,8 +83,9 @@ def _by_turn(episode: Episode, value: Any) -> list[float]:
 
 
 class OwnLoss(_UsersFunction):
-    def __init__(self, setting: str) -> None:
-        super().__init__("algorithm.loss", setting, "tokens")
+    @classmethod
+    def load(cls, setting: str) -> Self:
+        return cls("algorithm.loss", load_function("algorithm.loss", setting, "tokens"))
 
     @torch.enable_grad()
     def linearised(
@@ -92,7 +94,10 @@ class OwnLoss(_UsersFunction):
         """Each token's loss, and the slopes of their weighted sum, which a trainer carries on."""
         lengths = [episode.trace.sampled_tokens for episode in episodes]
         names = [name for name in inputs if name in EpisodeTokens.__annotations__]
-        columns = [column.split(lengths) for column in (*now, weights, *(inputs[name] for name in names))]
+        columns = [
+            column.split(lengths)
+            for column in (now.logprobs, now.entropies, weights, *(inputs[name] for name in names))
+        ]
         parts = []
         for episode, logprobs, entropies, own_weights, *given in zip(episodes, *columns, strict=True):
             leaves = [column.clone().requires_grad_() for column in (logprobs, entropies)]
@@ -108,12 +113,12 @@ class OwnLoss(_UsersFunction):
         if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
             what = f"a tensor of {list(losses.shape)}" if isinstance(losses, Tensor) else f"{losses!r:.80}"
             raise RunError(
-                f"algorithm.loss returned {what} for {len(tokens.logprobs)} tokens. Return a tensor with a "
-                "loss for each. algorithm.average says how those are averaged."
+                f"{self._key} returned {what} for {len(tokens.logprobs)} tokens. Return a tensor with a "
+                "loss for each, and leave the averaging to Milepost."
             )
         if not losses.requires_grad:
             raise RunError(
-                "algorithm.loss returned a tensor without a gradient. Compute it from tokens.logprobs or "
+                f"{self._key} returned a tensor without a gradient. Compute it from tokens.logprobs or "
                 "tokens.entropies, and to leave an episode out, return 0 * tokens.logprobs."
             )
         return losses.float()

@@ -7,6 +7,7 @@ from milepost.algorithms import describe_recipe
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.plan import Plan
 from milepost.config import Config, DataFile
+from milepost.config.distill import DistillConfig
 from milepost.content import images_in
 from milepost.data import Dataset
 from milepost.data.listing import listing
@@ -31,6 +32,7 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
         f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
         describe_recipe(config.algorithm, config.train.updates_per_step),
         config.is_supervised and _describe_unread([inputs.datasets[file] for file in config.training_files]),
+        config.distill and _describe_distillation(config.distill),
         describe_path(inputs.architecture),
         describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
         site.transport
@@ -56,6 +58,12 @@ def _describe_data(config: Config, file: DataFile, inputs: Inputs) -> str:
         pictured = sum(bool(images_in(example.messages)) for example in examples)
         text += f", and images{f' from {data.image_key!r}' if data.image_key else ''} in {pictured} of them"
     return f"{file.dataset} for {100 * share:.3g}% of the groups: {text}" if file.dataset else text
+
+
+def _describe_distillation(config: DistillConfig) -> str:
+    whose = {"union": "both models'", "student": "the student's", "teacher": "the teacher's"}.get(config.over)
+    ids = f"{whose} {config.top_k} likeliest ids" if whose else "each sampled token"
+    return f"Distilling from {' and '.join(dict.fromkeys(config.teacher.values()))}, over {ids}."
 
 
 def _describe_unread(datasets: Sequence[Dataset]) -> str | None:

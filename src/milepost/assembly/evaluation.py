@@ -1,10 +1,11 @@
 """Builds evaluation: beside a trainer, or on its own."""
 
 import asyncio
-import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from milepost.assembly.inputs import Inputs, read_datasets
 from milepost.assembly.placement import plan_layout
 from milepost.assembly.preflight import check_programs
 from milepost.assembly.tasks import open_tasks
+from milepost.assembly.teachers import Appointments
 from milepost.config import Config, DataFile, EvalConfig
 from milepost.engines.fleet import Fleet
 from milepost.engines.supervised import SupervisedFleet
@@ -22,9 +24,10 @@ from milepost.evaluation import Dedicated, External, Measure, Result, Sets, Shar
 from milepost.kernels import select_kernels
 from milepost.models import Model
 from milepost.observe import Progress, RunFolder
-from milepost.schedule.rollout import Rollout
+from milepost.schedule.rollout import Rollout, Rollouts
 from milepost.tasks.task import Task
-from milepost.trace import Group
+from milepost.teachers import Faculty
+from milepost.trace import Episode, Group
 
 
 def most_episodes(config: Config, inputs: Inputs) -> int:
@@ -50,24 +53,41 @@ def build_measure(
             return External(config, snapshots, folder.logs)
 
 
-def build_sets(config: Config, inputs: Inputs, fleet: Fleet, tasks: Mapping[str, Task]) -> Sets:
+def build_sets(
+    config: Config, inputs: Inputs, fleet: Fleet, tasks: Mapping[str, Task], faculty: Faculty | None
+) -> Sets:
     assert config.eval
     samples, temperature = config.eval.samples_per_prompt, config.eval.temperature
-    sampling = dataclasses.replace(inputs.sampling, temperature=temperature, records_routes=False)
+    sampling = replace(inputs.sampling, temperature=temperature, records_routes=False)
 
     async def roll_out(file: DataFile) -> list[Group]:
         policy = inputs.policies[file.dataset]._replace(sampling=sampling)
         # A new one each time, so that a point does not depend on those before it.
         rollout = Rollout(fleet, tasks[file.dataset], policy, samples, config.run.seed, held_out=True)
-        return await rollout.collect(inputs.prompts[file])
+        groups = await Rollouts({file.dataset: rollout}).collect(
+            (prompt, 0) for prompt in inputs.prompts[file]
+        )
+        return await _with_teachers_scores(groups, faculty) if faculty and temperature else groups
 
     return {name: partial(roll_out, file) for name, file in config.held_out_files.items()}
 
 
+async def _with_teachers_scores(groups: list[Group], faculty: Faculty) -> list[Group]:
+    found = await faculty.logprobs([e for group in groups for e in group.scored if e.trace.leaves])
+
+    def marked(episode: Episode) -> Episode:
+        return (
+            replace(episode, teacher_logprobs=found[episode.id].numpy()) if episode.id in found else episode
+        )
+
+    return [replace(group, episodes=tuple(map(marked, group.episodes))) for group in groups]
+
+
 def evaluate_model(config: Config) -> list[Result]:
     """Measures `model.path` on the held-out sets, or else on the training data."""
+    sets = {name or path.stem: path for name, path in config.training_files}
     held_out = config.eval or EvalConfig(
-        data={name or path.stem: path for name, path in config.training_files}
+        data=sets, temperature=config.rollout.temperature if config.distill else 0
     )
     config = config.model_copy(update={"lora": None, "eval": held_out})  # A new adapter would change nothing.
     files = list(config.held_out_files.values())
@@ -76,7 +96,7 @@ def evaluate_model(config: Config) -> list[Result]:
             'eval.mode is "external", which needs no engine. Run your evaluator on the model yourself.'
         )
     for task in (config.dataset(file.dataset).task for file in files):
-        if not task.can_score:
+        if not task.can_score and not config.distill:
             how = "does without task.source" if task.source else "scores the model's own replies"
             raise InputError(f"An evaluation {how}, so set task.agent or task.reward too.")
     with hardware.explaining_out_of_memory(), ExitStack() as stack:
@@ -86,6 +106,9 @@ def evaluate_model(config: Config) -> list[Result]:
         datasets = read_datasets(config, files)
         tasks = open_tasks(config, files, layout, progress, stack)
         inputs = Inputs(config, datasets, progress)
+
+        thread = stack.enter_context(ThreadPoolExecutor(1, "teacher"))
+        faculty = Appointments.of(config, inputs, layout, progress.warn).load(thread, None, {})
 
         def load_model() -> Model:
             kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
@@ -106,6 +129,6 @@ def evaluate_model(config: Config) -> list[Result]:
 
         async def measure(fleet: Fleet) -> list[Result]:
             async with fleet:
-                return await measure_sets(build_sets(config, inputs, fleet, tasks), held_out)
+                return await measure_sets(build_sets(config, inputs, fleet, tasks, faculty), held_out)
 
         return asyncio.run(measure(builder.build(layout.rollout, "engine", most_episodes(config, inputs))))

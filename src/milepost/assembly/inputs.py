@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from milepost.checkpoints.model_folder import write_model
-from milepost.config import Config, DataConfig, DataFile, RolloutConfig, TaskConfig
+from milepost.config import Config, DataConfig, DataFile, RolloutConfig
 from milepost.content import images_in
 from milepost.data import Dataset, Skipped, describe_skipped, read_examples
 from milepost.data.images import sign_of_an_image
@@ -34,6 +34,7 @@ class Inputs:
         datasets: Mapping[DataFile, Dataset],
         progress: Progress,
         demonstrations: bool = False,
+        takes_any_prompt: bool = False,
     ) -> None:
         self.datasets = datasets
         self.pretrained = pretrained = Pretrained.of(config.model)
@@ -58,7 +59,8 @@ class Inputs:
                 contexts.append(max(episode.trace.longest_sequence for episode in episodes))
             else:
                 self.prompts[file] = prompts = _encode(dataset, pretrained, own.data, limit, progress)
-                contexts.append(_context_needed(config.rollout, own.task, prompts, limit))
+                is_open = takes_any_prompt or own.task.has_sessions
+                contexts.append(_context_needed(config.rollout, prompts, limit, is_open))
             if file.dataset not in codecs:
                 variables = own.data.chat_template_args if own.data.chat_template else None
                 codecs[file.dataset] = Codec(tokenizer, variables, self.sampling.stop_tokens, vision)
@@ -142,7 +144,7 @@ def _encode(
     )
     _report_skipped(dataset, unfit, len(prompts), progress)
     for prompt in prompts:
-        _check_ids(dataset, prompt.example, prompt.tokens, pretrained)
+        check_ids(dataset, prompt.example, prompt.tokens, pretrained)
     return prompts
 
 
@@ -153,7 +155,7 @@ def _demonstrate(
     _report_skipped(dataset, unfit, len(episodes), progress)
     for episode in episodes:
         for span in episode.trace.spans():
-            _check_ids(dataset, episode.example, span.tokens, pretrained)
+            check_ids(dataset, episode.example, span.tokens, pretrained)
     return episodes
 
 
@@ -167,7 +169,7 @@ def _report_skipped(dataset: Dataset, unfit: list[Skipped], left: int, progress:
         progress.warn(skipped)
 
 
-def _check_ids(dataset: Dataset, example: Example, tokens: Ints, pretrained: Pretrained) -> None:
+def check_ids(dataset: Dataset, example: Example, tokens: Ints, pretrained: Pretrained) -> None:
     if tokens.max() >= pretrained.architecture.vocab_size:
         raise InputError(
             f"{dataset.path}, {example.where}: the tokenizer gives id {tokens.max()}, "
@@ -184,10 +186,10 @@ def _check_no_image_is_lost(dataset: Dataset) -> None:
             )
 
 
-def _context_needed(rollout: RolloutConfig, task: TaskConfig, prompts: list[Prompt], limit: int) -> int:
+def _context_needed(rollout: RolloutConfig, prompts: list[Prompt], limit: int, is_open: bool) -> int:
     """Memory is planned for the longest sequence that this run can produce, not for the model's limit."""
     longest = max(len(prompt.tokens) for prompt in prompts)
-    needed = limit if task.has_sessions else min(limit, longest + rollout.max_new_tokens)
+    needed = limit if is_open else min(limit, longest + rollout.max_new_tokens)
     if rollout.kv_cache_tokens and rollout.kv_cache_tokens < needed:
         raise InputError(
             f"rollout.kv_cache_tokens is {rollout.kv_cache_tokens}. Raise it to at least {needed}, "

@@ -14,6 +14,7 @@ from milepost.assembly.placement import fit_to_model, plan_layout
 from milepost.assembly.preflight import check_folders, check_programs, check_supervised_settings
 from milepost.assembly.replay import Replay
 from milepost.assembly.tasks import open_tasks
+from milepost.assembly.teachers import Appointments
 from milepost.checkpoints import Start, find_start
 from milepost.config import Config
 from milepost.errors import InputError, naming
@@ -37,6 +38,7 @@ class Plan:
     algorithm: Algorithm
     tasks: Mapping[str, Task]
     inputs: Inputs
+    teachers: Appointments
     replay: Replay | None
     fingerprints: Mapping[str, str]
     """Of the data, by the setting that names it."""
@@ -59,7 +61,7 @@ class Plan:
         check_folders(self.config, self.layout, self.weights_dir, self.progress.warn)
 
 
-def plan_runs(configs: Mapping[str, Config], stack: ExitStack) -> Iterator[Plan]:
+def plan_runs(configs: Mapping[str, Config], stack: ExitStack, takes_any_prompt: bool) -> Iterator[Plan]:
     """Of those that are not finished. What they start stays until `stack` closes."""
     first = None
     for name, config in configs.items():
@@ -75,12 +77,18 @@ def plan_runs(configs: Mapping[str, Config], stack: ExitStack) -> Iterator[Plan]
             )
             continue
         with naming("adapter", name):
-            plan = _plan(name, config, start, folder, progress, stack)
+            plan = _plan(name, config, start, folder, progress, stack, takes_any_prompt)
         yield plan
 
 
 def _plan(
-    adapter: str, config: Config, start: Start, folder: RunFolder, progress: Progress, stack: ExitStack
+    adapter: str,
+    config: Config,
+    start: Start,
+    folder: RunFolder,
+    progress: Progress,
+    stack: ExitStack,
+    takes_any_prompt: bool,
 ) -> Plan:
     progress.phase("checking the data, task and model")
     layout, buffer = plan_layout(config, stack, has_trainer=True), _load_buffer(config)
@@ -95,7 +103,7 @@ def _plan(
     tasks = open_tasks(config, files, layout, progress, stack) if config.rolls_out else {}
     if not saved and config.eval and config.eval.mode == "external":
         check_external(config.eval)
-    inputs = Inputs(config, datasets, progress, config.is_supervised)
+    inputs = Inputs(config, datasets, progress, config.is_supervised, takes_any_prompt)
     layout = fit_to_model(layout, config, inputs.architecture)
     replay = (
         Replay(saved, config.run.steps, inputs.architecture, inputs.sampling.records_routes, progress.warn)
@@ -118,6 +126,7 @@ def _plan(
         algorithm,
         tasks,
         inputs,
+        Appointments.of(config, inputs, layout, progress.warn),
         replay,
         fingerprints,
     )

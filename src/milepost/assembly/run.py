@@ -2,21 +2,28 @@
 
 import asyncio
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+
+from milepost.algorithms.algorithm import Columns
+from milepost.assembly.prompts import Prompts
 from milepost.checkpoints import Export
 from milepost.checkpoints.saver import Saver
 from milepost.engines.fleet import Fleet
 from milepost.evaluation import Evaluator
+from milepost.models import TokenScores, Wanted
 from milepost.observe.recorder import Recorder
 from milepost.schedule.learner import Learner, Lesson
+from milepost.schedule.rollout import Rollouts
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.stateless import Stateless
-from milepost.trace import Group
+from milepost.teachers import Faculty
+from milepost.trace import Group, Trace
 from milepost.trainers import Trainer
 
 T = TypeVar("T")
@@ -31,9 +38,14 @@ class Run:
     fleet: Fleet
     evaluation_fleet: Fleet | None
     scheduler: Scheduler | Stateless
+    prompts: Prompts
+    rollouts: Rollouts | None
+    device: torch.device
+    """This process's."""
     trainer: Trainer
     take_turns: bool
     """The engines' caches and the trainer's passes use the same memory."""
+    faculty: Faculty | None
     learner: Learner
     trainer_thread: Executor
     evaluator: Evaluator | None
@@ -52,7 +64,7 @@ class Run:
         # Only now, when the engines have taken their memory, can the trainer size its micro-batches.
         if self.take_turns:
             await self.fleet.sleep()
-        self.recorder.progress.note(await self._on_trainer_thread(self.describe))
+        self.recorder.progress.note(await self.on_trainer_thread(self.describe))
         # Or each full collection would walk PyTorch's and transformers' objects, while the engine waits.
         gc.freeze()
         running.callback(gc.unfreeze)
@@ -66,21 +78,35 @@ class Run:
         if self.take_turns:
             await self.fleet.sleep()
 
-    async def learn(self, groups: Sequence[Group]) -> Lesson:
-        return await self._on_trainer_thread(lambda: self.learner.learn(groups))
+    async def consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
+        """It changes no state, so a run that loses a teacher can still save its last step."""
+        if not self.faculty:
+            return {}
+
+        async def student(traces: Sequence[Trace], wanted: Wanted) -> TokenScores:
+            return await self.on_trainer_thread(lambda: self.trainer.forward(traces, wanted=wanted))
+
+        with self.recorder.timing("teacher"):
+            episodes = [episode for group in groups for episode in self.learner.algorithm.trained(group)]
+            taught = await self.faculty.inputs(episodes, student)
+        self.recorder.progress.phase("train")
+        return taught
+
+    async def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns]) -> Lesson:
+        return await self.on_trainer_thread(lambda: self.learner.learn(groups, taught))
 
     async def update_engines(self, version: int) -> None:
         if self.take_turns:  # An engine needs memory to receive in.
-            await self._on_trainer_thread(self.trainer.release_memory)
+            await self.on_trainer_thread(self.trainer.release_memory)
         await self.fleet.update_weights(version, self.trainer.source)
         if self.take_turns:  # Sending has taken some again.
-            await self._on_trainer_thread(self.trainer.release_memory)
+            await self.on_trainer_thread(self.trainer.release_memory)
             await self.fleet.wake()
 
     async def evaluate(self, step: int) -> None:
         if self.evaluator:
             await self.evaluator.after_step(step)
 
-    async def _on_trainer_thread(self, work: Callable[[], T]) -> T:
+    async def on_trainer_thread(self, work: Callable[[], T]) -> T:
         """So that rollout goes on meanwhile."""
         return await asyncio.wrap_future(self.trainer_thread.submit(work))

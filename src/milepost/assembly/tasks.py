@@ -18,6 +18,7 @@ def open_tasks(
     for name, _ in files:
         if (own := config.dataset(name).task) not in opened:
             with naming("dataset", name):
-                opened[own] = stack.enter_context(Task(own, config.sandbox, progress.warn, layout.cluster))
+                task = Task(own, config.sandbox, progress.warn, layout.cluster, config.needs_reward)
+                opened[own] = stack.enter_context(task)
         tasks[name] = opened[own]
     return tasks

@@ -13,6 +13,7 @@ from milepost.assembly.evaluation import build_measure, build_sets
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.plan import Plan, plan_runs
+from milepost.assembly.prompts import Prompts
 from milepost.assembly.replay import NoFleet
 from milepost.assembly.run import Run
 from milepost.assembly.trainers import Trainers, check_trainers, engine_bytes, load_trainers
@@ -35,6 +36,7 @@ from milepost.schedule.rollout import Rollout, Rollouts
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.stateless import Stateless
 from milepost.tasks import RewardHealth
+from milepost.teachers import Faculty
 from milepost.trainers import DeviceTrainer, Trainer
 from milepost.trainers.memory import pass_bytes
 
@@ -44,10 +46,10 @@ _LEAST_WATCHED_GROUPS = 8
 
 
 @contextmanager
-def assemble(configs: Mapping[str, Config]) -> Iterator[list[Run]]:
+def assemble(configs: Mapping[str, Config], takes_any_prompt: bool = False) -> Iterator[list[Run]]:
     """Those that are not finished. Several are adapters, and take turns on one trainer's thread."""
     with ExitStack() as stack:
-        plans = list(plan_runs(configs, stack))
+        plans = list(plan_runs(configs, stack, takes_any_prompt))
         yield _build_all(plans, stack) if plans else []
 
 
@@ -75,16 +77,22 @@ def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[Run]:
     thread = stack.enter_context(
         ThreadPoolExecutor(1, "trainer", hardware.make_current, (layout.own_device,))
     )
+    loaded: dict[tuple[str, int], Model] = {}
+    faculties = [  # Before the engines, which take what memory is left.
+        plan.teachers.load(thread, None if layout.trainer_is_here else own.policy.release_memory, loaded)
+        for plan, own in zip(plans, trainers, strict=True)
+    ]
     fleets = share_engine(plans, _model_of(trainers[0].policy)) if shares else [None]
     return [
-        _build(plan, own, thread, fleet, threads, model_fingerprint)
-        for plan, own, fleet in zip(plans, trainers, fleets, strict=True)
+        _build(plan, own, faculty, thread, fleet, threads, model_fingerprint)
+        for plan, own, faculty, fleet in zip(plans, trainers, faculties, fleets, strict=True)
     ]
 
 
 def _build(
     plan: Plan,
     trainers: Trainers,
+    faculty: Faculty | None,
     thread: Executor,
     shared: Fleet | None,
     threads: int,
@@ -101,7 +109,7 @@ def _build(
         sampling = _supervision(config, inputs, trainer, thread, snapshots, folder)
     else:
         fleets = (shared, None) if shared else _build_fleets(plan, trainer, threads)
-        sampling = _build_sampling(plan, *fleets, snapshots)
+        sampling = _build_sampling(plan, *fleets, faculty, snapshots)
     neighbour = None if plan.layout.trainer_is_here else trainer
     judge = Critic(critic, neighbour) if critic else None
     learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge)
@@ -120,8 +128,12 @@ def _build(
         fleet=sampling.fleet,
         evaluation_fleet=sampling.evaluation_fleet,
         scheduler=sampling.scheduler,
+        prompts=Prompts(config, inputs),
+        rollouts=sampling.scheduler.rollouts if isinstance(sampling.scheduler, Scheduler) else None,
+        device=plan.layout.own_device,
         trainer=trainer,
         take_turns=plan.layout.take_turns,
+        faculty=faculty,
         learner=learner,
         trainer_thread=thread,
         evaluator=evaluator,
@@ -168,12 +180,12 @@ def _supervision(
 
 
 def _build_sampling(
-    plan: Plan, fleet: Fleet, evaluation_fleet: Fleet | None, snapshots: Snapshots
+    plan: Plan, fleet: Fleet, evaluation_fleet: Fleet | None, faculty: Faculty | None, snapshots: Snapshots
 ) -> _Sampling:
     config, scheduler, measure = plan.config, _build_scheduler(plan, fleet), None
     if config.eval:
         engines = evaluation_fleet or fleet
-        sets = build_sets(config, plan.inputs, engines, plan.tasks)
+        sets = build_sets(config, plan.inputs, engines, plan.tasks, faculty)
         measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
     return _Sampling(fleet, evaluation_fleet, scheduler, measure)
 

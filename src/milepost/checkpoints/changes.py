@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from milepost.config import Config
 from milepost.config.datasets import DATASETS
+from milepost.config.distill import is_url
 from milepost.config.keys import KEYS
 
 # Whatever is not listed here must stay, so a new setting is fixed until someone decides otherwise.
@@ -41,6 +42,7 @@ _MAY_CHANGE = (
     "train.tokens_per_microbatch",
     "train.recompute_activations",
     "train.share_prefixes",
+    "distill.timeout_s",
     "weights.*",
     "sglang.*",
     "cluster.*",
@@ -111,6 +113,8 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _what_matters(key: str, value: Any) -> Any:
+    if key == "distill.teacher" and isinstance(value, dict):  # A server may start again elsewhere.
+        return {name: "served" if is_url(place) else place for name, place in value.items()}
     return os.path.basename(value) if key in _CODE_THAT_MAY_MOVE and value else value
 
 

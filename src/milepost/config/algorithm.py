@@ -36,6 +36,7 @@ _NAMED: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", "average": "sequence"},
     "cispo": {"loss": "cispo"},
     "ppo": {"advantage": "gae", "clip_high": 0.2, "kl_estimator": "k1"},
+    "distill": {"advantage": "none"},
     "sft": {"advantage": "uniform", "loss": "likelihood", "correction": "none"},
 }
 _CLIPS: dict[str, dict[str, Any]] = {
@@ -47,7 +48,9 @@ _CLIPS: dict[str, dict[str, Any]] = {
 
 class AlgorithmConfig(Section):
     # What the name decides stays None, even in a run's saved config, so that another name still decides it.
-    name: Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "sft"] = "grpo"
+    name: Literal[
+        "grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "distill", "sft"
+    ] = "grpo"
     """The [algorithm](algorithms.md), which decides each setting here that is unset."""
     advantage: Name | None = None
     """`grpo`, `rloo`, `reinforce++`, `gae` with a critic, or your own as `file.py:function`."""
@@ -112,6 +115,9 @@ class AlgorithmConfig(Section):
         if self.name == "sft":
             acting = {"name", "average", "entropy_coef", "loss" if self.own("loss") else ""}
             idle = {key: 'under "sft"' for key in AlgorithmConfig.model_fields if key not in acting}
+        elif self.name == "distill":
+            of_rewards = ("advantage", "scale_advantages", "loss", "clip_low", "clip_high", "length_penalty")
+            idle |= dict.fromkeys(of_rewards, 'under "distill", which learns from no reward')
         return {key: reason for key, reason in idle.items() if reason}
 
     @model_validator(mode="after")
@@ -132,6 +138,8 @@ class AlgorithmConfig(Section):
                 'algorithm.kl_estimator is "k1", which a group of equal rewards would scale to full size '
                 'whatever algorithm.kl_coef is. Use "k3", or set algorithm.scale_advantages to false'
             )
+        if self.name == "distill" and recipe.kl_estimator == "k1":
+            raise ValueError('algorithm.kl_estimator is "k1", which acts through a reward. Use "k3"')
         if self.name == "sft" and self.average == "constant":
             raise ValueError(
                 'algorithm.average is "constant", but "sft" has no limit on a reply to divide by'

@@ -6,9 +6,8 @@ from typing import NamedTuple, Self
 
 from pydantic import field_validator, model_validator
 
-from milepost.config.values import Section, Words
+from milepost.config.values import URL, Section, Words
 
-_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?")
 _ALIASES = {
     "tensor-parallel-size": "tp-size",
     "pipeline-parallel-size": "pp-size",
@@ -183,7 +182,7 @@ class SglangConfig(Section):
     @field_validator("urls")
     @classmethod
     def _are_plain_and_distinct(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(map(_URL.fullmatch, urls)):
+        if not all(map(URL.fullmatch, urls)):
             raise ValueError('must look like ["http://host:30000"]')
         urls = tuple(url.rstrip("/") for url in urls)
         if len(set(urls)) < len(urls):

@@ -11,6 +11,7 @@ MAX_KEPT_TOKENS = 1024
 """Top-p and top-k keep at most this many ids per token, because the trace stores them all."""
 TABLE_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 """An adapter's or a dataset's. It serves in a dotted key, and as a folder's on any file system."""
+URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/\S*)?")
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-6, 1e6
 """Far beyond these, scaled logits overflow or vanish in fp32."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import model_validator
 
 from milepost.config.algorithm import AlgorithmConfig
+from milepost.config.distill import DEFAULT_TEACHER, DistillConfig
 from milepost.config.lora import LORA_LR, LoraConfig
 from milepost.config.sections import (
     CheckpointConfig,
@@ -44,6 +45,7 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
     lora: LoraConfig | None = None
+    distill: DistillConfig | None = None
     weights: WeightsConfig = WeightsConfig()
     sglang: SglangConfig = SglangConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -82,6 +84,10 @@ class Config(Section):
         return self.algorithm.name == "sft"
 
     @property
+    def needs_reward(self) -> bool:
+        return self.algorithm.name not in ("sft", "distill")
+
+    @property
     def rolls_out(self) -> bool:
         return not self.is_supervised and not self.rollout.replay
 
@@ -117,13 +123,49 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _says_what_to_do(self) -> Self:
-        if not self.is_supervised and not all(task.can_score or task.source for task in self.training_tasks):
+        if self.needs_reward and not all(task.can_score or task.source for task in self.training_tasks):
             raise ValueError('task.reward is missing. Add reward = "..." or agent = "..." under [task]')
         if self.is_supervised and self.rollout.replay:
             raise ValueError('rollout.replay is set, but "sft" learns from data.path. Remove one of the two')
         if self.is_supervised and self.eval and self.eval.mode == "dedicated":
             raise ValueError(
                 'eval.mode is "dedicated", but "sft" starts no engine. Use "shared" or "external"'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _a_teacher_sees_what_the_student_drew_from(self) -> Self:
+        if not self.distill:
+            if self.algorithm.name == "distill":
+                raise ValueError('distill.teacher is missing. Add teacher = "..." under [distill]')
+            return self
+        if self.is_supervised:
+            raise ValueError('[distill] has no effect under "sft", which samples nothing. Remove it')
+        if self.rollout.top_k or self.rollout.top_p < 1:
+            raise ValueError(
+                "rollout.top_p and rollout.top_k cannot be used with [distill]: the student could never "
+                "learn an id that they cut off. Remove them"
+            )
+        temperatures = {self.rollout.temperature, (self.eval and self.eval.temperature) or 1}
+        if self.distill.has_served_teacher and temperatures != {1}:
+            raise ValueError("a served teacher scores at temperature 1, so the student must sample at 1 too")
+        if self.rollout.replay and list(self.distill.teacher) != [DEFAULT_TEACHER]:
+            raise ValueError("rollout.replay does not know each example's teacher. Give distill.teacher one")
+        return self
+
+    @model_validator(mode="after")
+    def _distillation_has_something_to_measure(self) -> Self:
+        if self.algorithm.name != "distill":
+            return self
+        tasks = [self.dataset(file.dataset).task for file in self.held_out_files.values()]
+        if self.eval and not self.eval.temperature and not all(task.can_score for task in tasks):
+            raise ValueError(
+                "eval.temperature is 0, but with no reward an evaluation measures only the divergence from "
+                "the teacher, which needs sampling. Set it to 1"
+            )
+        if self.schedule.replace_flat_groups:
+            raise ValueError(
+                'schedule.replace_flat_groups goes by rewards, and "distill" does not. Remove it'
             )
         return self
 
@@ -172,7 +214,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _evaluation_can_score(self) -> Self:
         for name, file in self.held_out_files.items():
-            if not self.is_supervised and not (task := self.dataset(file.dataset).task).can_score:
+            if self.needs_reward and not (task := self.dataset(file.dataset).task).can_score:
                 raise ValueError(
                     "eval.data is measured without task.source, so set task.agent or task.reward too"
                     if task.source

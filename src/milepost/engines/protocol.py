@@ -60,6 +60,9 @@ class Completion:
 
     Each is from the first pass that drew a token after it, whatever was computed again later.
     """
+    ids: Ints | None = None
+    id_logprobs: Floats | None = None
+    """`[tokens, width]`, of a scoring that wanted further ids."""
 
 
 class EngineLost(Exception):

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+import numpy as np
+
 from milepost.config import EvalConfig
 from milepost.evaluation.results import Numbers
-from milepost.trace import Group
+from milepost.trace import Floats, Group
 
 
 def estimate(groups: Sequence[Group], config: EvalConfig) -> Numbers:
@@ -24,7 +26,19 @@ def estimate(groups: Sequence[Group], config: EvalConfig) -> Numbers:
     for k in _sizes(config.samples_per_prompt):
         chances = [_pass_at(k, rewards, config.pass_reward) for rewards in prompts if len(rewards) >= k]
         numbers |= _mean_and_stderr(f"pass@{k}", chances)
+    if divergences := [ratios.mean() for group in groups if len(ratios := _log_ratios(group))]:
+        numbers |= _mean_and_stderr("teacher_kl", list(map(float, divergences)))
     return numbers
+
+
+def _log_ratios(group: Group) -> Floats:
+    """Of the student to its teacher, for each token. Their mean estimates the reverse KL divergence."""
+    ratios = [np.empty(0, np.float32)]
+    for episode in group.episodes:
+        if episode.teacher_logprobs is not None:
+            sampled = np.concatenate([record.logprobs for _, record in episode.trace.sampled_spans()])
+            ratios.append(sampled - episode.teacher_logprobs)
+    return np.concatenate(ratios)
 
 
 def _rewards(group: Group) -> list[float]:

@@ -22,12 +22,14 @@ def describe_result(
     if isinstance(result, Skipped):
         return f"held-out {result.name}: skipped{when}. {result.reason}"
 
-    row, is_accuracy = result.row(), _is_accuracy(result)
-    key = _main_key(row)
+    key = _main_key(row := result.row())
+    is_accuracy = key == "reward" and _is_accuracy(result)
     heading = f"accuracy {_share(row, key)}" if is_accuracy else f"{key} {_amount(row, key)}"
     lines = [f"held-out {result.name}: {heading}{when}{_counts(row)}{_change(row, first, is_accuracy)}"]
     passes = [key for key, value in row.items() if re.fullmatch(r"pass@\d+", key) and value is not None]
-    if len(passes) > 1:
+    if key == "reward" and "teacher_kl" in row:
+        lines.append(f"  teacher_kl {_amount(row, 'teacher_kl')}")
+    if key == "reward" and len(passes) > 1:
         show = _share if result.episodes else _amount  # A user's numbers may be percentages already.
         lines.append("  " + ", ".join(f"{key} {show(row, key)}" for key in passes))
     if failures := [episode.score.failure for episode in result.episodes if episode.score.failure]:
@@ -38,6 +40,8 @@ def describe_result(
 
 
 def _main_key(row: Row) -> str:
+    if "teacher_kl" in row and not row["reward"]:
+        return "teacher_kl"
     return "reward" if "reward" in row else "loss"
 
 

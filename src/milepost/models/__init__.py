@@ -2,11 +2,22 @@
 
 from milepost.models.architecture import Architecture, Mixture
 from milepost.models.decoder import Decoder
-from milepost.models.head import Distributions, TokenScores, logprobs_of, score_tokens
+from milepost.models.head import (
+    NO_ID,
+    NOTHING_MORE,
+    Distributions,
+    TokenScores,
+    Wanted,
+    likeliest_ids,
+    logprobs_of,
+    score_tokens,
+)
 from milepost.models.model import Model, NamedWeights
 from milepost.models.pretrained import Pretrained
 
 __all__ = [
+    "NOTHING_MORE",
+    "NO_ID",
     "Architecture",
     "Decoder",
     "Distributions",
@@ -15,6 +26,8 @@ __all__ = [
     "NamedWeights",
     "Pretrained",
     "TokenScores",
+    "Wanted",
+    "likeliest_ids",
     "logprobs_of",
     "score_tokens",
 ]

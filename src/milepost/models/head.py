@@ -1,6 +1,6 @@
 """From hidden states to log-probabilities, the same way for sampling and training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -16,10 +16,34 @@ from milepost.models.general.model import GeneralModel
 from milepost.models.model import Model
 from milepost.trace import Ints
 
+NO_ID = -1
+_RANKED_LOGIT_BYTES = 8
+"""Ranking takes an int64 for each logit, and the gradient of further ids an fp32 copy."""
 _AUTOGRAD_LOGIT_BYTES = 12
 """Autograd keeps several fp32 copies, where the decoder's head works in place."""
 _LOG_OF_ZERO = -1000.0
 """Its `exp` is 0 too, but unlike minus infinity it can be multiplied by that."""
+
+
+class Wanted(NamedTuple):
+    """Further ids to score at each token's position."""
+
+    ids: Tensor | None = None
+    """`[tokens, count]`. `NO_ID` fills up a row, and has no probability."""
+    top_k: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.top_k + (0 if self.ids is None else self.ids.shape[1])
+
+    def of(self, rows: slice | Tensor) -> "Wanted":
+        return self if self.ids is None else self._replace(ids=self.ids[rows])
+
+    def on(self, device: torch.device) -> "Wanted":
+        return self if self.ids is None else self._replace(ids=upload(self.ids.numpy(), device))
+
+
+NOTHING_MORE = Wanted()
 
 
 class TokenScores(NamedTuple):
@@ -27,6 +51,21 @@ class TokenScores(NamedTuple):
 
     logprobs: Tensor
     entropies: Tensor
+    ids: Tensor | None = None
+    """`[tokens, width]`, if any were wanted: the likeliest in descending order, and then those given."""
+    id_logprobs: Tensor | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["TokenScores"]) -> "TokenScores":
+        """The last decides whether there are ids, so that an empty one may come first."""
+        columns = zip(*parts, strict=True)
+        return cls._make(
+            None if column[-1] is None else torch.cat([part for part in column if part is not None])
+            for column in columns
+        )
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "TokenScores":
+        return TokenScores._make(None if column is None else change(column) for column in self)
 
     @property
     def values(self) -> Tensor:
@@ -70,6 +109,15 @@ def logprobs_of(tokens: Tensor, logits: Tensor, scales: Tensor, normalizers: Ten
     return logits.gather(1, tokens[:, None])[:, 0].float() * scales - normalizers
 
 
+def likeliest_ids(logits: Tensor, count: int) -> Tensor:
+    """Ranked by integers that are all distinct, since `topk` breaks ties differently by batch size."""
+    bits = logits.detach().float().view(torch.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (
+        (ordered.long() << 32).sub_(torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
+    )
+
+
 def chunk_bytes(device: torch.device) -> int:
     """The most logits that the trainer computes at one time."""
     if device.type == "cpu":
@@ -79,7 +127,9 @@ def chunk_bytes(device: torch.device) -> int:
     return int(min(2**30, torch.cuda.get_device_properties(device).total_memory // 64))
 
 
-def score_tokens(model: Model, hidden: Tensor, tokens: Tensor, distributions: Distributions) -> TokenScores:
+def score_tokens(
+    model: Model, hidden: Tensor, tokens: Tensor, distributions: Distributions, wanted: Wanted = NOTHING_MORE
+) -> TokenScores:
     """Differentiable scores of `tokens`, holding one chunk of logits at a time in both passes."""
     if model.value_head is not None:
         values = hidden.float() @ model.value_head[0].float()
@@ -90,11 +140,16 @@ def score_tokens(model: Model, hidden: Tensor, tokens: Tensor, distributions: Di
             max(1, len(tokens)), model.architecture.vocab_size * _AUTOGRAD_LOGIT_BYTES, model.device
         )
         score = partial(checkpoint, _score_chunk, model, use_reentrant=False)
-        parts = [score(hidden[chunk], tokens[chunk], distributions[chunk]) for chunk in chunks]
-        return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+        parts = [
+            score(hidden[chunk], tokens[chunk], distributions[chunk], wanted.of(chunk)) for chunk in chunks
+        ]
+        return TokenScores.joined(parts)
     head = cast(Tensor, model.head)
-    chunks = _chunks(len(tokens), len(head) * model.dtype.itemsize, model.device)
-    return TokenScores(*_ChunkedHead.apply(hidden, head, tokens, distributions, chunks, model.kernels))
+    chunks = _chunks(
+        len(tokens), len(head) * (_RANKED_LOGIT_BYTES if wanted.width else model.dtype.itemsize), model.device
+    )
+    columns = _ChunkedHead.apply(hidden, head, tokens, distributions, wanted, chunks, model.kernels)
+    return TokenScores(*columns[: 4 if wanted.width else 2])
 
 
 def _chunks(tokens: int, bytes_per_token: int, device: torch.device) -> list[slice]:
@@ -102,13 +157,28 @@ def _chunks(tokens: int, bytes_per_token: int, device: torch.device) -> list[sli
     return [slice(start, start + rows) for start in range(0, tokens, rows)]
 
 
-def _score_chunk(model: Model, hidden: Tensor, tokens: Tensor, distributions: Distributions) -> TokenScores:
+def _score_chunk(
+    model: Model, hidden: Tensor, tokens: Tensor, distributions: Distributions, wanted: Wanted
+) -> TokenScores:
     logits = model.logits(hidden).float() * distributions.scales[:, None]
     if any(ids is not None for ids in distributions.kept):
         logits = logits + distributions.restrict(torch.zeros_like(logits))
     logprobs = logits.log_softmax(-1)
     entropies = -(logprobs.exp() * logprobs.clamp(min=_LOG_OF_ZERO)).sum(-1)
-    return TokenScores(logprobs.gather(1, tokens[:, None])[:, 0], entropies)
+    scores = TokenScores(logprobs.gather(1, tokens[:, None])[:, 0], entropies)
+    if not wanted.width:
+        return scores
+    ids = _ids_for(wanted, logits)
+    return scores._replace(ids=ids, id_logprobs=_for_real_ids(ids, logprobs.gather(1, ids.clamp(min=0))))
+
+
+def _ids_for(wanted: Wanted, logits: Tensor) -> Tensor:
+    likeliest = [likeliest_ids(logits, wanted.top_k)] if wanted.top_k else []
+    return torch.cat(likeliest if wanted.ids is None else [*likeliest, wanted.ids], dim=1)
+
+
+def _for_real_ids(ids: Tensor, logprobs: Tensor) -> Tensor:
+    return logprobs.clamp(min=_LOG_OF_ZERO).masked_fill(ids == NO_ID, _LOG_OF_ZERO)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -119,29 +189,49 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         tokens: Tensor,
         distributions: Distributions,
+        wanted: Wanted,
         chunks: list[slice],
         kernels: Kernels,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        ids, id_logprobs = (
+            each.new_empty(len(tokens), wanted.width) for each in (tokens, distributions.scales)
+        )
         logprobs, entropies, normalizers = (torch.empty_like(distributions.scales) for _ in range(3))
         for chunk in chunks:
             part = distributions[chunk]
             logits = part.restrict(kernels.product(hidden[chunk], weight))
             normalizers[chunk], entropies[chunk] = kernels.normalize(logits, part.scales)
             logprobs[chunk] = logprobs_of(tokens[chunk], logits, part.scales, normalizers[chunk])
-        ctx.save_for_backward(hidden, weight, tokens, normalizers, entropies)
+            if wanted.width:
+                ids[chunk] = own = _ids_for(wanted.of(chunk), logits)
+                scaled = logits.gather(1, own.clamp(min=0)).float() * part.scales[:, None]
+                id_logprobs[chunk] = _for_real_ids(own, scaled - normalizers[chunk, None])
+        ctx.save_for_backward(hidden, weight, tokens, normalizers, entropies, ids)
         ctx.distributions, ctx.chunks, ctx.kernels = distributions, chunks, kernels
-        return logprobs, entropies
+        return logprobs, entropies, ids, id_logprobs
 
     @staticmethod
-    def backward(ctx: Any, logprob_grads: Tensor, entropy_grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, tokens, normalizers, entropies = ctx.saved_tensors
+    def backward(
+        ctx: Any, logprob_grads: Tensor, entropy_grads: Tensor, _: None, id_grads: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, tokens, normalizers, entropies, ids = ctx.saved_tensors
+        if has_ids := bool(ids.shape[1]):
+            # The kernel takes their gradients as the token's, which is right but for where each one's 1 goes.
+            id_grads = id_grads.masked_fill(ids == NO_ID, 0)
+            logprob_grads = logprob_grads + id_grads.sum(1)
         hidden_grad, is_trained = torch.empty_like(hidden), ctx.needs_input_grad[1]
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if is_trained else None
         for chunk in ctx.chunks:
             part = ctx.distributions[chunk]
             logits = part.restrict(ctx.kernels.product(hidden[chunk], weight))
             per_token = (normalizers, entropies, tokens, logprob_grads, entropy_grads)
-            grads = ctx.kernels.logit_gradient(logits, part.scales, *(column[chunk] for column in per_token))
+            grads = ctx.kernels.logit_gradient(
+                logits.float() if has_ids else logits, part.scales, *(column[chunk] for column in per_token)
+            )
+            if has_ids:
+                moved = id_grads[chunk] * part.scales[:, None]
+                grads.scatter_add_(1, tokens[chunk, None], -moved.sum(1, keepdim=True))
+                grads = grads.scatter_add_(1, ids[chunk].clamp(min=0), moved).to(logits.dtype)
             hidden_grad[chunk] = fast_product(grads, weight.T)
             if weight_grad is None:
                 continue
@@ -149,11 +239,4 @@ class _ChunkedHead(torch.autograd.Function):
                 weight_grad.addmm_(grads.T, hidden[chunk])
             else:
                 weight_grad += fast_product(grads.T, hidden[chunk].T)
-        return (
-            hidden_grad,
-            None if weight_grad is None else weight_grad.to(weight.dtype),
-            None,
-            None,
-            None,
-            None,
-        )
+        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), *[None] * 5

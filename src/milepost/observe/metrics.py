@@ -21,13 +21,14 @@ def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     return {
         **_rewards(batch, episodes),
         **_datasets(batch),
-        **_training(lesson),
-        **_critic(lesson),
-        **_exactness(version, lesson),
-        **_routing(lesson),
+        **training_metrics(version, lesson),
         **_schedule(version, batch),
         **_rollout(episodes),
     }
+
+
+def training_metrics(version: int, lesson: Lesson) -> Metrics:
+    return {**_training(lesson), **_critic(lesson), **_exactness(version, lesson), **_routing(lesson)}
 
 
 def without_rollout(metrics: Metrics) -> Metrics:
@@ -44,6 +45,10 @@ def step_warnings(batch: Batch, lesson: Lesson, metrics: Metrics, exact: bool) -
         yield "no episode was scored, so nothing was trained."
     elif not metrics["train/loss_tokens"]:
         yield "the off-policy correction masked every token. Lower schedule.max_staleness or train.lr."
+    yield from training_warnings(metrics, exact)
+
+
+def training_warnings(metrics: Metrics, exact: bool) -> Iterator[str]:
     if metrics["train/skipped_updates"]:
         yield "the gradient was not finite, so its update was skipped."
     if exact and metrics["logprob_gap/max"]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from milepost.engines.fleet import Fleet
 from milepost.engines.router import Activity
-from milepost.observe.metrics import Metrics, step_metrics, step_warnings, without_rollout
+from milepost.observe.metrics import Metrics, step_metrics, step_warnings, training_warnings, without_rollout
 from milepost.observe.progress import Progress
 from milepost.observe.run_folder import RunFolder
 from milepost.schedule.learner import Lesson
@@ -48,11 +48,23 @@ class Recorder:
         self.progress.step(metrics)
         for warning in step_warnings(batch, lesson, metrics, self._exact):
             self.progress.warn(f"step {step}: {warning}")
-        if not lesson.has_learnt and lesson.shares and metrics["reward/flat_groups"] == 1:
+        if (
+            not lesson.has_learnt
+            and lesson.shares
+            and "teacher_kl" not in metrics
+            and metrics["reward/flat_groups"] == 1
+        ):
             self.progress.warn(
                 f"step {step}: every group's rewards have been equal, so there has been nothing to learn. "
                 f"Check the reward against the replies in {self.folder.path / 'samples'}."
             )
+
+    def own_step(self, metrics: Metrics) -> None:
+        """Of a user's loop, whose batches and clock are its own."""
+        self.folder.write_metrics(metrics)
+        self.progress.step(metrics)
+        for warning in training_warnings(metrics, self._exact):
+            self.progress.warn(f"step {metrics['step']}: {warning}")
 
     def finish(self, has_learnt: bool) -> None:
         outcome = "The trained model is" if has_learnt else "No step had a gradient. The untrained model is"

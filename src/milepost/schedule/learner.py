@@ -12,7 +12,7 @@ from torch import Tensor
 
 from milepost.algorithms import Algorithm, policy_loss
 from milepost.algorithms.advantages import Credit, Doubles
-from milepost.algorithms.algorithm import by_episode
+from milepost.algorithms.algorithm import Columns, by_episode
 from milepost.errors import RunError
 from milepost.schedule.critic import Critic, Fit
 from milepost.trace import Episode, Group, Trace
@@ -55,21 +55,26 @@ class Learner:
     has_learnt: bool = False
     _skipped_in_a_row: int = 0
 
-    def learn(self, groups: Sequence[Group]) -> Lesson:
+    def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns] | None = None) -> Lesson:
+        """`taught` holds what teachers add to each episode's inputs."""
         algorithm, batches = self.algorithm, self._deal(groups)
         # These come first, while the weights are still those that the step started with.
-        known = [self._logprobs_at_start(batch, is_first=batch is batches[0]) for batch in batches]
+        known = [self.logprobs_at_start(batch, is_first=batch is batches[0]) for batch in batches]
         costs = ChainMap(*map(algorithm.kl_costs, batches, known))
         values = ChainMap(*map(self._values, batches))
         credit, shares = algorithm.credit(groups, costs, values), list[Share]()
         for batch, own in zip(batches, known, strict=True):
             traces = [episode.trace for episode in batch]
             inputs = algorithm.inputs(batch, credit, own, partial(self.trainer.forward, traces), bool(shares))
+            if taught:
+                inputs |= {
+                    name: torch.cat([taught[e.id][name] for e in batch]) for name in taught[batch[0].id]
+                }
             backward = self.trainer.forward_backward(traces, partial(policy_loss, algorithm.config), inputs)
             tokens = int(backward.sums.pop("tokens", len(backward.scores.logprobs)))
             update = self.trainer.step(max(tokens, 1))
             shares.append(Share(traces, backward, tokens, update, self._fit(batch, values, credit)))
-            self._watch(shares[-1])
+            self.watch(shares[-1])
         return Lesson({name: own.by_turn for name, own in credit.items()}, shares, self.has_learnt)
 
     def state(self) -> dict[str, Any]:
@@ -90,7 +95,7 @@ class Learner:
         before, returns = (torch.from_numpy(np.concatenate(parts)).float() for parts in columns)
         return self.critic.learn([episode.trace for episode in episodes], before, returns)
 
-    def _watch(self, share: Share) -> None:
+    def watch(self, share: Share) -> None:
         self.has_learnt |= share.update.applied and share.update.grad_norm > 0
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if share.has_skipped else 0
         if self._skipped_in_a_row >= _MAX_SKIPPED_UPDATES:
@@ -105,7 +110,7 @@ class Learner:
         hands = (trained[start :: self.updates_per_step] for start in range(self.updates_per_step))
         return [episodes for hand in hands if (episodes := [episode for group in hand for episode in group])]
 
-    def _logprobs_at_start(self, episodes: list[Episode], is_first: bool) -> dict[str, Tensor]:
+    def logprobs_at_start(self, episodes: list[Episode], is_first: bool) -> dict[str, Tensor]:
         traces, known = [episode.trace for episode in episodes], {}
         if self.algorithm.needs_start_logprobs(is_first):
             known["start_logprobs"] = self.trainer.forward(traces).logprobs

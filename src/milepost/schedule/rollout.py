@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -45,17 +45,6 @@ class Rollout:
         # Not in the task, which runs none of its code if it is cancelled before it starts.
         task.add_done_callback(lambda _: self.fleet.router.release(placement))
         return task
-
-    async def collect(self, prompts: Sequence[Prompt]) -> list[Group]:
-        """One group for each prompt."""
-        tasks = []
-        try:
-            for prompt in prompts:
-                await self.vacancy(prompt)
-                tasks.append(self.start(0, prompt))
-            return await results_of(tasks)
-        finally:
-            await cancel_all(task for task in tasks if not task.done())
 
     async def _run_group(
         self, epoch: int, prompt: Prompt, attempt: int, version: int, placement: Placement
@@ -101,6 +90,19 @@ class Rollouts:
 
     def start(self, epoch: int, prompt: Prompt, attempt: int, version: int) -> asyncio.Task[Group]:
         return self.each[prompt.example.dataset].start(epoch, prompt, attempt, version)
+
+    async def collect(
+        self, prompts: Iterable[tuple[Prompt, int]], epoch: int = 0, version: int = 0
+    ) -> list[Group]:
+        """One group for each prompt, at its attempt."""
+        tasks = []
+        try:
+            for prompt, attempt in prompts:
+                await self.vacancy(prompt)
+                tasks.append(self.start(epoch, prompt, attempt, version))
+            return await results_of(tasks)
+        finally:
+            await cancel_all(task for task in tasks if not task.done())
 
     def state(self) -> dict[str, list[float]]:
         return {name: rollout.lengths.state() for name, rollout in self.each.items()}

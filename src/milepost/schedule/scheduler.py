@@ -23,13 +23,13 @@ class Scheduler:
     def __init__(
         self,
         ledger: Ledger,
-        rollout: Rollouts,
+        rollouts: Rollouts,
         prompt_at: Callable[[int], tuple[int, Prompt]],
         refusals: Refusals,
         health: Mapping[str, RewardHealth],
     ) -> None:
         """`prompt_at` gives the epoch and prompt at a position. `health` is by dataset."""
-        self._ledger, self._rollout, self._prompt_at = ledger, rollout, prompt_at
+        self._ledger, self.rollouts, self._prompt_at = ledger, rollouts, prompt_at
         self._refusals, self._health = refusals, health
         self._changes = Changes()
         self._paused = False
@@ -78,11 +78,11 @@ class Scheduler:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._ledger.load_state(state["ledger"])
-        self._rollout.load_state(state["reply_lengths"])
+        self.rollouts.load_state(state["reply_lengths"])
         self._state = state
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"ledger": self._ledger.state(), "reply_lengths": self._rollout.state()}
+        return {"ledger": self._ledger.state(), "reply_lengths": self.rollouts.state()}
 
     def _upcoming(self) -> Ticket | None:
         return None if self._paused else self._ledger.upcoming()
@@ -93,11 +93,11 @@ class Scheduler:
             while True:
                 ticket = await self._changes.until(self._upcoming)
                 epoch, prompt = self._prompt_at(ticket.position)
-                await self._rollout.vacancy(prompt)
+                await self.rollouts.vacancy(prompt)
                 if ticket == self._upcoming():
                     self._ledger.admit(ticket)
                     self._unwatched[ticket] = None
-                    self._groups[ticket] = self._rollout.start(
+                    self._groups[ticket] = self.rollouts.start(
                         epoch, prompt, ticket.attempt, self._ledger.version
                     )
                     self._groups[ticket].add_done_callback(partial(self._finish, ticket))

@@ -29,8 +29,10 @@ class Task:
         sandbox: SandboxConfig,
         warn: Callable[[str], None],
         cluster: Cluster | None = None,
+        needs_reward: bool = True,
     ) -> None:
-        self.config, self._warn, self._cluster = config, warn, cluster
+        """Unless it `needs_reward`, an episode that nothing scores gets 0."""
+        self.config, self._warn, self._cluster, self._needs_reward = config, warn, cluster, needs_reward
         self.agents = Agents(config, sandbox, warn)
 
     def __enter__(self) -> Self:
@@ -74,7 +76,8 @@ class Task:
         if score.reward is None and not score.failure:
             if self._reward:
                 score = await self._reward.score(episode)
-            elif earned or was_stopped:  # Or else stalling would be a way out of a bad score.
+            # An agent that was stopped gets a score, or else stalling would be a way out of a bad one.
+            elif earned or was_stopped or not self._needs_reward:
                 score = Score(0.0)
         if score.reward is not None and earned:
             turns = [sum(pair) for pair in zip_longest(score.turns, earned, fillvalue=0.0)]

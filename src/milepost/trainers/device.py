@@ -9,7 +9,7 @@ from torch import Tensor
 
 from milepost.config import TrainConfig
 from milepost.hardware import free_bytes
-from milepost.models import Model, NamedWeights, TokenScores
+from milepost.models import NOTHING_MORE, Model, NamedWeights, TokenScores, Wanted
 from milepost.models.model import copy_weights
 from milepost.trace import Ints, Trace
 from milepost.trainers.batching import micro_batches, rows_of
@@ -17,7 +17,7 @@ from milepost.trainers.memory import Budget, plan_budget
 from milepost.trainers.optimizer import Optimizer
 from milepost.trainers.packing import MicroBatch
 from milepost.trainers.protocol import Backward, Loss, Snapshot, Update
-from milepost.trainers.scoring import Scorer, Tally, in_trace_order, inputs_for, upload_inputs
+from milepost.trainers.scoring import Scorer, Tally, in_trace_order, inputs_for, score_traces, upload_inputs
 from milepost.trainers.snapshots import (
     COPY_SHARE,
     MEANS,
@@ -68,28 +68,22 @@ class DeviceTrainer:
         self.model.load_towers()
         return plan_budget(self.model, self._config, free_bytes(self.model.device) - self._reserved_bytes)
 
-    @torch.no_grad()
-    def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> TokenScores:
+    def forward(
+        self, traces: Sequence[Trace], *, reference: bool = False, wanted: Wanted = NOTHING_MORE
+    ) -> TokenScores:
         model = self._reference if reference else self.model
         if model is None:
             raise ValueError("this trainer keeps no reference model")
-        tally, places = Tally(model.device), list[Ints]()
         with model.without_adapter() if reference else nullcontext():
-            for batch in self._pack(traces):
-                tally.add(Scorer(model)(batch, recompute=False, replay=not reference))
-                places.append(batch.places)
-        return in_trace_order([tally.result().scores], places, traces)
+            return score_traces(model, traces, self._pack(traces), wanted, replay=not reference)
 
     def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
         device, scorer = self.model.device, Scorer(self.model)
         tally, places, rows = Tally(device), list[Ints](), 0
         for batch in self._pack(traces):
-            own_inputs = upload_inputs(inputs_for(batch, inputs), device)
-            tally.backward(
-                scorer(batch, self.budget.recomputes(rows_of(batch, self.model.architecture), self._config)),
-                loss,
-                own_inputs,
-            )
+            own = upload_inputs(inputs_for(batch, inputs), device)
+            recompute = self.budget.recomputes(rows_of(batch, self.model.architecture), self._config)
+            tally.backward(scorer(batch, recompute, True, Wanted(own.get("ids"))), loss, own)
             places.append(batch.places)
             rows += len(batch.tokens)
         scores, sums, routing = tally.result()

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from milepost.models import TokenScores
+from milepost.models import NOTHING_MORE, TokenScores, Wanted
 from milepost.trace import Trace
 from milepost.trainers.memory import Budget
 from milepost.trainers.routing import RoutingCounts
@@ -67,14 +67,16 @@ class Trainer(Protocol):
     def budget(self) -> Budget:
         """Of each rank. It is measured at first use, when engines on the same devices have taken theirs."""
 
-    def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> TokenScores:
+    def forward(
+        self, traces: Sequence[Trace], *, reference: bool = False, wanted: Wanted = NOTHING_MORE
+    ) -> TokenScores:
         """Under the current weights, or under those that the run started from.
 
         The reference chooses its own experts, since it stands for the starting model's distribution.
         """
 
     def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
-        """Adds the gradient of the summed loss to those since the last `step`."""
+        """Adds the gradient of the summed loss to those since the last `step`. An input `ids` is scored."""
 
     def step(self, denominator: float) -> Update:
         """Divides the summed gradient, once, and applies it."""

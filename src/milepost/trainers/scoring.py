@@ -1,7 +1,7 @@
 """One pass of a micro-batch through the model, on one rank."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from milepost.hardware import upload, wait_for_stream
-from milepost.models import Decoder, Distributions, Model, TokenScores, score_tokens
+from milepost.models import NOTHING_MORE, Decoder, Distributions, Model, TokenScores, Wanted, score_tokens
 from milepost.models.general.layouts import over_segments
 from milepost.models.general.model import GeneralModel
 from milepost.models.model import as_preferred
@@ -33,7 +33,9 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self._split = model, split
 
-    def forward(self, batch: MicroBatch, recompute: bool, replay: bool = True) -> Passed:
+    def forward(
+        self, batch: MicroBatch, recompute: bool, replay: bool = True, wanted: Wanted = NOTHING_MORE
+    ) -> Passed:
         """The batch's targets must be those that this rank's rows predict."""
         model, split = self.model, self._split
         rows = split.own_rows(len(batch.tokens))
@@ -57,7 +59,7 @@ class Scorer(nn.Module):
             assert isinstance(model, GeneralModel)
             hidden = over_segments(model, tokens, batch.segments, recompute, route, batch.images)
         # A prompt's last row predicts every branch. `embedding` sums their gradients without atomics.
-        scores = score_tokens(model, F.embedding(target_rows, hidden), targets, distributions)
+        scores = score_tokens(model, F.embedding(target_rows, hidden), targets, distributions, wanted)
         real_rows = 0 if batch.is_idle else split.real_rows(len(batch.tokens))
         return Passed(scores, routing.counts(real_rows) if routing else None)
 
@@ -80,7 +82,7 @@ class Tally:
         self._routing: RoutingCounts | None = None
 
     def add(self, passed: Passed) -> None:
-        self._scores.append(TokenScores(*(column.detach() for column in passed.scores)))
+        self._scores.append(passed.scores.each(Tensor.detach))
         self._routing = total_of([self._routing, passed.routing])
 
     def backward(self, passed: Passed, loss: Loss, inputs: Mapping[str, Tensor]) -> None:
@@ -91,14 +93,27 @@ class Tally:
             self._sums[name].append(term.detach().double())
 
     def result(self) -> Scored:
-        columns = [torch.cat(column) for column in zip(*self._scores, strict=True)]
+        scores = TokenScores.joined(self._scores)
         sums = {name: torch.stack(parts).sum() for name, parts in self._sums.items()}
         wait_for_stream(self._device)
         return Scored(
-            TokenScores(*(column.cpu() for column in columns)),
+            scores.each(Tensor.cpu),
             {name: total.item() for name, total in sums.items()},
             self._routing and RoutingCounts(*(count.cpu() for count in self._routing)),
         )
+
+
+@torch.no_grad()
+def score_traces(
+    model: Model, traces: Sequence[Trace], batches: Iterable[MicroBatch], wanted: Wanted, replay: bool
+) -> TokenScores:
+    tally, places = Tally(model.device), list[Ints]()
+    for batch in batches:
+        tally.add(
+            Scorer(model)(batch, False, replay, wanted.of(torch.from_numpy(batch.places)).on(model.device))
+        )
+        places.append(batch.places)
+    return in_trace_order([tally.result().scores], places, traces)
 
 
 def upload_inputs(inputs: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
@@ -111,8 +126,8 @@ def inputs_for(batch: MicroBatch, inputs: Mapping[str, Tensor]) -> dict[str, Ten
 
 def in_trace_order(scores: list[TokenScores], places: list[Ints], traces: Sequence[Trace]) -> TokenScores:
     """`scores` and `places` hold the same targets in the same order, however each is divided."""
-    ordered = torch.full((2, sum(trace.sampled_tokens for trace in traces)), torch.nan)
     index = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *places]))
-    for row, column in zip(ordered, zip(*scores, strict=True), strict=True):
-        row[index] = torch.cat(column)
-    return TokenScores(*ordered)
+    assert len(index) == sum(trace.sampled_tokens for trace in traces)
+    return TokenScores.joined(scores).each(
+        lambda column: torch.empty_like(column).index_copy_(0, index, column)
+    )

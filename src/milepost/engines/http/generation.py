@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
+import torch
 
 from milepost.engines.http.loading import ServedModel
 from milepost.engines.http.wire import EncodedRoutes, GenerateBody, SamplingParams
 from milepost.engines.native.checks import check_request, check_scoring
 from milepost.engines.protocol import Completion, Request, Sampling
 from milepost.images import Image, Images, Placed
+from milepost.models import Wanted
 from milepost.models.vision.processor import ImageProcessor
 from milepost.trace import Ints
 
@@ -69,17 +71,22 @@ class _Scoring:
     tokens: Ints
     first: int
     images: Images
+    wanted: Wanted
 
     @classmethod
     def of(cls, model: ServedModel, body: GenerateBody, rid: str, prompt: Ints) -> Self:
         first = body.logprob_start_len + 1
         if 0 < len(prompt) <= first:
             raise ValueError(f"logprob_start_len must leave one of the {len(prompt)} tokens after it")
-        check_scoring(prompt, first, images := _images_of(model, body, prompt), model.architecture)
-        return cls(model, rid, prompt, first, images)
+        ids = body.sampling_params.custom_params.scored_ids
+        wanted = Wanted(None if ids is None else torch.tensor(ids, dtype=torch.long), body.top_logprobs_num)
+        check_scoring(prompt, first, images := _images_of(model, body, prompt), model.architecture, wanted)
+        return cls(model, rid, prompt, first, images, wanted)
 
     async def answer(self) -> dict[str, Any]:
-        completion = await self.model.engine.score_as(self.rid, self.tokens, self.first, self.images)
+        completion = await self.model.engine.score_as(
+            self.rid, self.tokens, self.first, self.images, self.wanted
+        )
         meta_info = _meta_info(self.model, self.rid, completion) | {"completion_tokens": 0}
         if completion.finish == "abort":
             meta_info |= {"finish_reason": _ABORTED, "input_token_logprobs": []}
@@ -87,7 +94,21 @@ class _Scoring:
             logprobs, tokens = [None, *completion.sampled.logprobs.tolist()], self.tokens[self.first - 1 :]
             meta_info["finish_reason"] = {"type": "length", "length": 0}
             meta_info["input_token_logprobs"] = list(zip(logprobs, tokens.tolist(), itertools.repeat(None)))
+            meta_info |= self._further_scores(completion)
         return {"text": "", "output_ids": [], "meta_info": meta_info}
+
+    def _further_scores(self, completion: Completion) -> dict[str, Any]:
+        assert completion.ids is not None
+        assert completion.id_logprobs is not None
+        found, top_k = {}, self.wanted.top_k
+        for key, own in (
+            ("input_top_logprobs", slice(top_k)),
+            ("input_token_ids_logprobs", slice(top_k, None)),
+        ):
+            if (ids := completion.ids[:, own]).size:
+                rows = zip(completion.id_logprobs[:, own].tolist(), ids.tolist(), strict=True)
+                found[key] = [None, *(list(zip(*row, itertools.repeat(None), strict=False)) for row in rows)]
+        return found
 
 
 @dataclass(frozen=True)

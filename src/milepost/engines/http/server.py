@@ -5,6 +5,7 @@ import hmac
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from socket import socket
 from typing import Any
 
@@ -20,6 +21,8 @@ from milepost.engines.http.wire import (
     AbortBody,
     Body,
     ContinueBody,
+    DetokenizeBody,
+    DetokenizeReply,
     GenerateBody,
     MemoryBody,
     PauseBody,
@@ -45,6 +48,7 @@ async def serving(model: ServedModel, listener: socket, token: str) -> AsyncIter
             *(web.get(path, routes.health) for path in _OPEN_PATHS),
             web.get("/model_info", routes.model_info),
             web.post("/generate", routes.generate),
+            web.post("/detokenize", routes.detokenize),
             web.post("/abort_request", routes.abort),
             web.post("/pause_generation", routes.pause),
             web.post("/continue_generation", routes.resume),
@@ -131,6 +135,14 @@ class _Routes:
             yield
         finally:
             self._rids -= rids
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        with _refusing():
+            body = DetokenizeBody.model_validate(await _read_object(request))
+        decode = partial(
+            self._model.pretrained.tokenizer.decode, skip_special_tokens=body.skip_special_tokens
+        )
+        return _json(DetokenizeReply(text=list(map(decode, body.tokens))))
 
     async def abort(self, request: web.Request) -> web.Response:
         with _refusing():

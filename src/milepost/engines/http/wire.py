@@ -52,6 +52,8 @@ class CustomParams(Body):
 
     If it is given, even empty, any other placeholder is known to be no image's.
     """
+    scored_ids: Annotated[list[TokenIds], Field(fail_fast=True)] | None = None
+    """For each position that is scored, equally many further ids."""
 
 
 class SamplingParams(Body):
@@ -95,6 +97,8 @@ class GenerateBody(Body):
     return_logprob: bool = False
     logprob_start_len: int = Field(default=-1, ge=-1, le=_INT32_MAX)
     """The prompt's tokens after this position are scored. With -1, none are."""
+    top_logprobs_num: int = Field(default=0, ge=0, le=MAX_KEPT_TOKENS)
+    """So many of the likeliest ids at each of those positions are scored too."""
     return_sampling_mask: bool = False
     stream: bool = False
 
@@ -114,11 +118,23 @@ class GenerateBody(Body):
             )
         if self.scores and (self.return_sampling_mask or not self.return_logprob):
             raise ValueError("logprob_start_len needs return_logprob, and no return_sampling_mask")
+        ids = self.sampling_params.custom_params.scored_ids
+        if not self.scores and (self.top_logprobs_num or ids is not None):
+            raise ValueError("top_logprobs_num and scored_ids need logprob_start_len")
+        if ids and len(set(map(len, ids))) > 1:
+            raise ValueError("scored_ids needs equally many ids for each position")
         return self
 
     @property
     def scores(self) -> bool:
         return self.logprob_start_len >= 0
+
+
+class DetokenizeBody(Body):
+    tokens: Annotated[
+        list[Annotated[TokenIds, Field(max_length=64)]], Field(fail_fast=True, max_length=16384)
+    ]
+    skip_special_tokens: bool = True
 
 
 class AbortBody(Body):
@@ -201,6 +217,10 @@ class EncodedRoutes(Reply):
         return routes.reshape(self.shape)
 
 
+ScoredIds = list[list[tuple[float, Natural, str | None]] | None]
+"""For each position from `logprob_start_len` on. The first has none."""
+
+
 class MetaInfo(Reply):
     """A reply without tokens may leave out the lists, so it is their lengths that are checked."""
 
@@ -211,6 +231,8 @@ class MetaInfo(Reply):
     weight_versions: list[VersionRange] = []
     context_versions: list[VersionRange] | None = None
     input_token_logprobs: list[tuple[float | None, Natural, str | None]] = []
+    input_top_logprobs: ScoredIds = []
+    input_token_ids_logprobs: ScoredIds = []
     output_token_logprobs: list[tuple[float, Natural, str | None]] = []
     output_token_sampling_mask: list[TokenIds] = []
     output_token_sampling_logprobs: list[float] = []
@@ -220,6 +242,10 @@ class MetaInfo(Reply):
 class GenerateReply(Reply):
     output_ids: TokenIds
     meta_info: MetaInfo
+
+
+class DetokenizeReply(Reply):
+    text: list[str]
 
 
 class UpdateReply(Reply):

@@ -5,9 +5,11 @@ import numpy as np
 from milepost.config import MAX_KEPT_TOKENS
 from milepost.engines.protocol import Request, check_scored_range
 from milepost.images import Images, lie_within
-from milepost.models import Architecture
+from milepost.models import Architecture, Wanted
 from milepost.models.vision.processor import NoImages
 from milepost.trace import Ints
+
+_MAX_SCORES = 2**21
 
 
 def check_request(request: Request, shape: Architecture) -> None:
@@ -27,12 +29,20 @@ def check_request(request: Request, shape: Architecture) -> None:
     check_images(prompt, request.images, shape)
 
 
-def check_scoring(tokens: Ints, first: int, images: Images, shape: Architecture) -> None:
+def check_scoring(tokens: Ints, first: int, images: Images, shape: Architecture, wanted: Wanted) -> None:
     _check_ids(tokens, shape, "scoring needs")
     check_scored_range(tokens, first)
     if len(tokens) > shape.context_tokens:
         raise ValueError(f"{len(tokens)} tokens to score do not fit a context of {shape.context_tokens}")
     check_images(tokens[:first], images, shape)
+    if wanted.top_k > shape.vocab_size or (len(tokens) - first) * wanted.width > _MAX_SCORES:
+        raise ValueError(
+            f"one request scores at most {_MAX_SCORES} further ids, of {shape.vocab_size} in all"
+        )
+    if wanted.ids is not None:
+        _check_ids(wanted.ids.numpy().ravel(), shape, "each position needs")
+        if len(wanted.ids) != len(tokens) - first:
+            raise ValueError(f"{len(tokens) - first} positions are scored, but {len(wanted.ids)} have ids")
 
 
 def check_images(tokens: Ints, images: Images, shape: Architecture) -> None:

@@ -22,7 +22,7 @@ from milepost.engines.protocol import Completion, Request
 from milepost.errors import InputError
 from milepost.hardware import free_bytes, wait_for_stream
 from milepost.images import Images
-from milepost.models import Architecture, Decoder, Model, NamedWeights
+from milepost.models import NOTHING_MORE, Architecture, Decoder, Model, NamedWeights, Wanted
 from milepost.models.general.model import GeneralModel
 from milepost.models.model import copy_weights
 from milepost.trace import Finish, Floats, Ints
@@ -83,10 +83,12 @@ class NativeEngine:
     async def score(self, tokens: Ints, first: int, images: Images = ()) -> Floats:
         return (await self.score_as(uuid.uuid4().hex, tokens, first, images)).sampled.logprobs
 
-    async def score_as(self, request_id: str, tokens: Ints, first: int, images: Images = ()) -> Completion:
+    async def score_as(
+        self, request_id: str, tokens: Ints, first: int, images: Images = (), wanted: Wanted = NOTHING_MORE
+    ) -> Completion:
         """Scores `tokens[first:]` as if they had been drawn. After an abort, the completion holds none."""
-        check_scoring(tokens, first, images, self._model.architecture)
-        return await self._complete(Scoring(request_id, tokens, first, images))
+        check_scoring(tokens, first, images, self._model.architecture, wanted)
+        return await self._complete(Scoring(request_id, tokens, first, images, wanted))
 
     async def abort(self, request_id: str) -> None:
         self._read_pass()

@@ -1,5 +1,7 @@
 """Draws one token per sequence, or scores given ones. Nothing here lets one row affect another."""
 
+from itertools import groupby
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,7 +12,7 @@ from milepost.engines.native.sequence import Draw, Scoring, Sequence
 from milepost.engines.protocol import Sampling
 from milepost.errors import RunError
 from milepost.hardware import upload, wait_for_stream
-from milepost.models import Distributions, Model, logprobs_of, score_tokens
+from milepost.models import Distributions, Model, Wanted, likeliest_ids, logprobs_of, score_tokens
 from milepost.trace import Floats, Ints
 
 _WHOLE_MASS = 2**40
@@ -59,14 +61,30 @@ def draw_tokens(model: Model, hidden: Tensor, sequences: list[Sequence]) -> Draw
 
 def fill_scores(model: Model, hidden: Tensor, parts: list[tuple[Scoring, slice]]) -> None:
     """Waits for the pass. It is a prefill, beside which the host's share of the time is small."""
+    # Those in a row that want equally many ids, as those of one caller do, share the head's product.
+    for _, alike in groupby(parts, lambda part: (part[0].wanted.top_k, part[0].wanted.width)):
+        hidden = hidden[_fill_alike(model, hidden, list(alike)) :]
+
+
+def _fill_alike(model: Model, hidden: Tensor, parts: list[tuple[Scoring, slice]]) -> int:
+    """Returns how many rows they took."""
     targets = np.concatenate([scoring.targets[positions] for scoring, positions in parts], dtype=np.int64)
     distributions = Distributions.of([1.0] * len(targets), [None] * len(targets), model.device)
-    scores = score_tokens(model, hidden, upload(targets, model.device), distributions)
+    rows = [slice(own.start - scoring.reusable, own.stop - scoring.reusable) for scoring, own in parts]
+    given = [ids[own] for (s, _), own in zip(parts, rows, strict=True) if (ids := s.wanted.ids) is not None]
+    wanted = Wanted(torch.cat(given) if given else None, parts[0][0].wanted.top_k)
+    scores = score_tokens(
+        model, hidden[: len(targets)], upload(targets, model.device), distributions, wanted.on(model.device)
+    )
     wait_for_stream(model.device)
-    logprobs = scores.logprobs.cpu().numpy()
-    _check_finite(logprobs)
-    for scoring, positions in parts:
-        scoring.scores[positions], logprobs = np.split(logprobs, [positions.stop - positions.start])
+    scores, done = scores.each(Tensor.cpu), 0
+    _check_finite(scores.logprobs.numpy())
+    for (scoring, positions), own in zip(parts, rows, strict=True):
+        taken = slice(done, done := done + own.stop - own.start)
+        scoring.scores[positions] = scores.logprobs[taken]
+        if scores.ids is not None and scores.id_logprobs is not None:
+            scoring.ids[own], scoring.id_logprobs[own] = scores.ids[taken], scores.id_logprobs[taken]
+    return done
 
 
 def _check_finite(logprobs: Floats) -> None:
@@ -87,7 +105,7 @@ def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArra
 def _likeliest(logits: Tensor, scales: Tensor, normalizers: Tensor, samplings: list[Sampling]) -> list[Ints]:
     """The ids that top-k, and then top-p, keep."""
     limits = np.array([(s.top_k or MAX_KEPT_TOKENS) if s.temperature else 1 for s in samplings])
-    ids = _ranks(logits).topk(min(int(limits.max()), logits.shape[1])).indices
+    ids = likeliest_ids(logits, min(int(limits.max()), logits.shape[1]))
     probabilities = (logits.gather(1, ids) * scales[:, None] - normalizers[:, None]).exp()
     # In integers, a running sum is the same in any order.
     masses = (probabilities * _WHOLE_MASS).long().cpu().numpy()
@@ -101,10 +119,3 @@ def _likeliest(logits: Tensor, scales: Tensor, normalizers: Tensor, samplings: l
     nucleus = np.where(top_p < 1, (running - masses < (top_p * totals)[:, None]).sum(1), limits)
     counts = nucleus.clip(1, limits)
     return [row[:count].astype(np.int32) for row, count in zip(ids.cpu().numpy(), counts, strict=True)]
-
-
-def _ranks(logits: Tensor) -> Tensor:
-    """Integers in the order of the logits, but all distinct: `topk` breaks ties differently by batch size."""
-    bits = logits.float().view(torch.int32)
-    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return (ordered.long() << 32).sub_(torch.arange(logits.shape[1], device=logits.device))

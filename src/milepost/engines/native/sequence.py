@@ -9,6 +9,7 @@ import numpy as np
 from milepost.engines.native.pages import PAGE_TOKENS, next_key, root_key
 from milepost.engines.protocol import Completion, Request, Sampling
 from milepost.images import Images
+from milepost.models import NOTHING_MORE, Wanted
 from milepost.trace import Finish, Ints, Routes, Sampled, Usage
 
 Decode = Callable[[list[int]], str]
@@ -115,12 +116,17 @@ class Scoring(Sequence):
     Whenever it gives up its pages it starts again, so that one version of the weights computes every score.
     """
 
-    def __init__(self, request_id: str, tokens: Ints, first: int, images: Images = ()) -> None:
+    def __init__(
+        self, request_id: str, tokens: Ints, first: int, images: Images = (), wanted: Wanted = NOTHING_MORE
+    ) -> None:
         super().__init__(Request(request_id, tokens[:-1], 0, Sampling(max_new_tokens=0), images=images))
         self._first = first
         self.targets = tokens[1:].astype(np.int32)
         self.scores = np.zeros(len(self.targets), dtype=np.float32)
         """Like `targets`, indexed by the position that predicts the token."""
+        self.wanted = wanted
+        self.ids = np.zeros((len(tokens) - first, wanted.width), np.int32)
+        self.id_logprobs = np.zeros(self.ids.shape, np.float32)
 
     @property
     def reusable(self) -> int:
@@ -131,4 +137,6 @@ class Scoring(Sequence):
         versions = np.full_like(self.targets[scored], self.context_version)
         sampled = Sampled(self.scores[scored], versions, versions, temperature=1.0, kept=None)
         usage = Usage(len(self.targets) + 1, self.cached_tokens or 0, self.preemptions)
-        return Completion(self.targets[scored], sampled, finish, usage)
+        return Completion(
+            self.targets[scored], sampled, finish, usage, ids=self.ids, id_logprobs=self.id_logprobs
+        )

@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import TCPStore
 from milepost import hardware
 from milepost.config import LoraConfig, ModelConfig, TrainConfig
 from milepost.kernels import select_kernels
-from milepost.models import Pretrained
+from milepost.models import Pretrained, Wanted
 from milepost.models.lora.targets import adapted
 from milepost.runtime.calls import serve_calls
 from milepost.runtime.messages import remote
@@ -137,12 +137,16 @@ class Rank:
         return plan_budget(self._model.whole, self._settings.train, free, sharded=True)
 
     @remote
-    def forward(self, passes: list[Pass], reference: bool) -> Scored:
+    def forward(self, passes: list[Pass], reference: bool, top_k: int) -> Scored:
         model, tally = self._reference if reference else self._model, Tally(self._device)
         assert model
         with torch.no_grad(), model.whole.without_adapter() if reference else nullcontext():
-            for batch, _, _ in passes:
-                tally.add(model.scorer(batch, False, not reference))
+            for batch, inputs, _ in passes:
+                tally.add(
+                    model.scorer(
+                        batch, False, not reference, Wanted(inputs.get("ids"), top_k).on(self._device)
+                    )
+                )
         model.reshard()
         return tally.result()
 
@@ -150,7 +154,8 @@ class Rank:
     def forward_backward(self, passes: list[Pass], loss: Loss) -> Scored:
         tally = Tally(self._device)
         for batch, inputs, recompute in passes:
-            tally.backward(self._model.scorer(batch, recompute), loss, upload_inputs(inputs, self._device))
+            own = upload_inputs(inputs, self._device)
+            tally.backward(self._model.scorer(batch, recompute, True, Wanted(own.get("ids"))), loss, own)
         return tally.result()
 
     @remote

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from milepost.errors import RankLost
-from milepost.models import Architecture, TokenScores
+from milepost.models import NOTHING_MORE, Architecture, TokenScores, Wanted
 from milepost.models.shard_files import FILE_BYTES
 from milepost.runtime.calls import Call
 from milepost.runtime.workers import Place, Slot
@@ -76,13 +76,16 @@ class ShardedTrainer:
     def _planned_budget(self) -> Budget:
         return Budget(*map(min, zip(*self._ranks.each(Rank.plan_budget), strict=True)))
 
-    def forward(self, traces: Sequence[Trace], *, reference: bool = False) -> TokenScores:
+    def forward(
+        self, traces: Sequence[Trace], *, reference: bool = False, wanted: Wanted = NOTHING_MORE
+    ) -> TokenScores:
         if reference and not (self._settings.keep_reference or self._shape.adapter):
             raise ValueError("this trainer keeps no reference model")
-        return self._run(Rank.forward, reference, traces, {}).scores
+        inputs = {} if wanted.ids is None else {"ids": wanted.ids}
+        return self._run(Rank.forward, (reference, wanted.top_k), traces, inputs).scores
 
     def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
-        return self._run(Rank.forward_backward, loss, traces, inputs)
+        return self._run(Rank.forward_backward, (loss,), traces, inputs)
 
     def step(self, denominator: float) -> Update:
         update: Update = self._ranks.each(Rank.step, denominator)[0]
@@ -126,7 +129,7 @@ class ShardedTrainer:
     def _run(
         self,
         method: Callable[..., Scored],
-        argument: object,
+        arguments: tuple[object, ...],
         traces: Sequence[Trace],
         inputs: Mapping[str, Tensor],
     ) -> Backward:
@@ -142,7 +145,9 @@ class ShardedTrainer:
             for own, part in zip(passes, parts, strict=True):
                 own.append(Pass(part, inputs_for(part, inputs), recompute))
 
-        results: list[Scored] = self._ranks.submit([Call(method, (own, argument)) for own in passes]).result()
+        results: list[Scored] = self._ranks.submit(
+            [Call(method, (own, *arguments)) for own in passes]
+        ).result()
         places = [part.batch.places for own in passes for part in own]
         return Backward(
             in_trace_order([result.scores for result in results], places, traces),

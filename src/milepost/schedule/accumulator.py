@@ -1,0 +1,76 @@
+"""One optimizer update, from as many passes as a user's loop asks for."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from milepost.algorithms import Algorithm, policy_loss
+from milepost.algorithms.advantages import Credit
+from milepost.algorithms.own import EpisodeTokens, OwnLoss, by_turn
+from milepost.config import AlgorithmConfig
+from milepost.models import TokenScores
+from milepost.schedule.learner import Learner, Lesson, Share
+from milepost.trace import Episode, Trace
+from milepost.trainers import Backward
+from milepost.trainers.routing import total_of
+
+
+class Accumulator:
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._trainer = learner, learner.trainer
+        self._traces: list[Trace] = []
+        self._passes: list[Backward] = []
+
+    def add(
+        self,
+        episodes: Sequence[Episode],
+        advantages: Sequence[Any],
+        loss: Callable[[EpisodeTokens], Tensor] | None,
+    ) -> None:
+        if not all(isinstance(episode, Episode) for episode in episodes):
+            raise TypeError("forward_backward takes episodes, such as those of a group's `scored`")
+        if len(advantages) != len(episodes):
+            raise ValueError(f"{len(episodes)} episodes were given {len(advantages)} advantages")
+        credit = {
+            e.id: Credit.of_turns(e, by_turn(e, own)) for e, own in zip(episodes, advantages, strict=True)
+        }
+        if len(credit) < len(episodes):
+            raise ValueError("an episode is given twice. To count it twice, make two calls")
+        if not (episodes := [episode for episode in episodes if episode.trace.leaves]):
+            return
+        traces, known = (
+            [episode.trace for episode in episodes],
+            self._learner.logprobs_at_start(episodes, is_first=True),
+        )
+        # Nothing is added to a user's loss, which could not tell that its own correction came on top of ours.
+        algorithm = (
+            self._learner.algorithm
+            if loss is None
+            else Algorithm(AlgorithmConfig(correction="none"), 0, loss=OwnLoss("loss", loss))
+        )
+        inputs = algorithm.inputs(episodes, credit, known, partial(self._trainer.forward, traces), False)
+        self._passes.append(
+            self._trainer.forward_backward(traces, partial(policy_loss, algorithm.config), inputs)
+        )
+        self._traces += traces
+
+    def step(self) -> Lesson:
+        """Without any token, the weights and the optimizer stay as they are."""
+        (passes, traces), (self._passes, self._traces) = (self._passes, self._traces), ([], [])
+        if not passes:
+            return Lesson({}, [], self._learner.has_learnt)
+        sums = Counter[str]()
+        for backward in passes:
+            sums.update(backward.sums)
+        tokens = int(sums.pop("tokens"))
+        whole = Backward(
+            TokenScores.joined([backward.scores for backward in passes]),
+            dict(sums),
+            sum(backward.rows for backward in passes),
+            total_of(backward.routing for backward in passes),
+        )
+        self._learner.watch(share := Share(traces, whole, tokens, self._trainer.step(max(tokens, 1))))
+        return Lesson({}, [share], self._learner.has_learnt)
