@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from milepost.engines.native import engine as engine_module
 from milepost.engines.native.runner import cache_bytes_per_token
 from milepost.errors import RunError
-from milepost.models import head
+from milepost.models import Wanted, head
 from milepost.trace import Span, Trace
 from tests.support.models import (
     VOCAB,
@@ -89,6 +89,26 @@ def test_a_sample_does_not_depend_on_its_batch(tiny, device, dtype, cramped):
     together = drawn(generate(make_engine(model), requests))
     assert drawn(generate(make_engine(model, **cramped), requests[::-1]))[::-1] == together
     assert drawn(generate(make_engine(model, max_running_requests=1), requests[::3])) == together[::3]
+
+
+def test_further_ids_are_scored_with_the_trainers_bits(tiny, device, dtype, cramped):
+    trainer, ids = make_trainer(tiny, device, dtype), torch.randint(VOCAB, (60, 3))
+    engine, asked = (
+        make_engine(trainer.model, **cramped),
+        [Wanted(ids, 2), Wanted(), Wanted(top_k=5), Wanted(ids)],
+    )
+
+    async def together():
+        return await asyncio.gather(
+            *(engine.score_as(str(n), PROMPT, 10, (), own) for n, own in enumerate(asked))
+        )
+
+    for wanted, reply in zip(asked, asyncio.run(together()), strict=True):
+        scores = trainer.forward([Trace((sampled_span(PROMPT[10:], Span(PROMPT[:10])),))], wanted=wanted)
+        assert np.array_equal(reply.sampled.logprobs, scores.logprobs)
+        if wanted.width:
+            assert np.array_equal(reply.ids, scores.ids)
+            assert np.array_equal(reply.id_logprobs, scores.id_logprobs)
 
 
 def test_a_group_is_prefilled_once_and_a_later_request_reuses_its_pages(tiny):

@@ -12,7 +12,7 @@ from milepost.assembly import evaluate_model
 from milepost.config import load_config
 from milepost.teachers import LocalTeacher
 from tests.support.models import save_model
-from tests.support.runs import PROMPTS, REWARDS, Finished, same_weights, write_config, write_lines
+from tests.support.runs import PROMPTS, REWARDS, Finished, same_weights, two_ranks, write_config, write_lines
 from tests.support.scripted import save_chat_model
 
 
@@ -144,7 +144,7 @@ def test_ranks_agree_with_one(config, tmp_path, device):
     settings = ["distill.over=union", "train.lr=1e-5", f"model.device={device.type}"]
     one, two = (
         Finished(milepost.train(config, [*settings, *ranks, f"run.dir={tmp_path / str(len(ranks))}"]))
-        for ranks in ([], ["train.ranks=2", "train.sequence_ranks=2"])
+        for ranks in ([], [*two_ranks(device), "train.sequence_ranks=2"])
     )
     for name in ("teacher_kl", "grad_norm"):
         assert two.column(name) == pytest.approx(one.column(name), rel=1e-4)

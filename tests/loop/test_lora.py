@@ -15,7 +15,7 @@ from milepost.cli import app
 from milepost.config import load_config
 from milepost.trace import Span, Trace
 from tests.support.models import load_reference, reference_logprobs, sampled_span, save_model
-from tests.support.runs import PROMPTS, Finished, same_weights, write_config, write_lines
+from tests.support.runs import PROMPTS, Finished, same_weights, two_ranks, write_config, write_lines
 
 LORA = ("lora.rank=4", "train.warmup_steps=2", "algorithm.kl_coef=0.1")
 
@@ -131,6 +131,7 @@ def test_demonstrations_are_learnt(tiny, tmp_path):
 )
 def test_processes_get_the_adapter_alone_and_stay_exact(train, tmp_path, device, settings):
     held_out = write_lines(tmp_path / "held.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    settings = [*settings, *two_ranks(device) * ("train.ranks=2" in settings)]
     run = train(
         *(*LORA, *settings, "run.steps=3", "model.precision=bf16", f"model.device={device.type}"),
         *(f"model.path={save_model(tmp_path / 'model', 'glm4_moe')}", f"eval.data={held_out}"),

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel
 
 import milepost
-from tests.support.runs import REWARDS, Finished, same_weights
+from tests.support.runs import REWARDS, Finished, same_weights, two_ranks
 
 PPO = ("algorithm.name=ppo", "algorithm.critic_lr=1e-3", "train.warmup_steps=2", "algorithm.kl_coef=0.01")
 
@@ -61,8 +61,10 @@ def test_branching_episodes_train(play):
 def test_two_ranks_agree_with_one_and_resume_from_its_checkpoint(train, lora, device):
     settings = (*PPO, *lora, "train.lr=1e-5", f"model.device={device.type}")
     one, two = train(*settings), train(*settings, "run.steps=1")
-    two = Finished(milepost.train(two.path / "config.toml", ["run.steps=2", "train.ranks=2"]))
+    two = Finished(milepost.train(two.path / "config.toml", ["run.steps=2", *two_ranks(device)]))
     for name in ("grad_norm", "critic/value", "critic/grad_norm"):
         assert two.column(name) == pytest.approx(one.column(name), rel=1e-4)
-    again = Finished(milepost.train(two.path / "config.toml", ["run.steps=3", "train.ranks=1"]))
+    again = Finished(
+        milepost.train(two.path / "config.toml", ["run.steps=3", "train.ranks=1", "train.gpus=[]"])
+    )
     assert again.column("critic/value")[2] != again.column("critic/value")[1]

@@ -18,17 +18,13 @@ from milepost.schedule.scheduler import Scheduler
 from tests.support.faults import before_training
 from tests.support.models import all_logits, load_decoder, load_reference, relative_error
 from tests.support.ranks import rank_processes
-from tests.support.runs import Finished, engines_under, survivors, write_config, write_lines
+from tests.support.runs import Finished, engines_under, survivors, two_ranks, write_config, write_lines
 
 EPOCH = sorted(f"0/{n}" for n in range(24))
 UNTRAINED = {
     "mtp.fc.weight": torch.full((3, 2), 1.001),
     "model.layers.2.eh_proj.weight": torch.ones(4).half(),
 }
-
-
-def two_ranks(device):
-    return ["train.ranks=2", *["train.gpus=[0, 0]"] * (device.type == "cuda")]
 
 
 @pytest.fixture

@@ -43,6 +43,11 @@ def write_config(folder, model, prompts):
     return folder / "config.toml"
 
 
+def two_ranks(device):
+    """On a GPU, they share it."""
+    return ["train.ranks=2", *["train.gpus=[0, 0]"] * (device.type == "cuda")]
+
+
 def same_weights(one, other):
     ours, theirs = one.weights(), other.weights()
     return all(torch.equal(weight, theirs[name]) for name, weight in ours.items())
