@@ -33,6 +33,12 @@ def total(rows, name):
     return sum(row[name] for row in rows)
 
 
+def parts(rows):
+    return ", ".join(
+        f"{name} {total(rows, f'time/{name}') / len(rows):.2f} s" for name in ("rollout", "train", "update")
+    )
+
+
 with tempfile.TemporaryDirectory() as scratch:
     folder, shape = Path(scratch), QWEN3_0_6B | {"num_hidden_layers": arguments.layers}
     common = write_step_workload(folder, arguments.tokenizer, prompts=64, tokens=128, shape=shape)
@@ -59,9 +65,8 @@ with tempfile.TemporaryDirectory() as scratch:
     # They start at the same moment, so the slowest one's steps span the whole.
     each = list(map(read_metrics, together))
     at_once = sum(total(own, "reply/tokens") for own in each) / max(total(own, "time/step") for own in each)
-    gap = max(row["logprob_gap/max"] for own in each for row in own)
-    parts = ", ".join(
-        f"{name} {total(rows, f'time/{name}') / len(rows):.2f} s" for name in ("rollout", "train")
-    )
-    print(f"\n{describe_machine(alone[0])}\nIn turn: {in_turn:,.0f} tokens a second; {parts} a step")
-    print(f"Together: {at_once:,.0f}, which is {at_once / in_turn:.2f}x, with a gap of {gap}")
+    mixed = [row for own in each for row in own]
+    gap = max(row["logprob_gap/max"] for row in mixed)
+    print(f"\n{describe_machine(alone[0])}\nIn turn: {in_turn:,.0f} tokens a second; {parts(rows)}")
+    print(f"Together: {at_once:,.0f} tokens a second; {parts(mixed)}")
+    print(f"That is {at_once / in_turn:.2f}x, with the same weights and a logprob_gap/max of {gap}")

@@ -19,7 +19,7 @@ def draw(logits, device, count=4000, **sampling):
     weight = torch.zeros(len(logits), 16, device=device)
     weight[:, 0] = torch.as_tensor(logits)
     model = SimpleNamespace(head=weight, device=device, dtype=torch.float32, kernels=select_kernels(device))
-    model.logits = lambda hidden: model.kernels.product(hidden, weight)
+    model.value_head, model.logits = None, lambda hidden: model.kernels.product(hidden, weight)
     hidden = torch.ones(count, 16, device=device)
     sequences = [Sequence(request([5], sample_seed(0, "x", 0, n), **sampling)) for n in range(count)]
     tokens, logprobs, _, kept = zip(*draw_tokens(model, hidden, sequences).read(), strict=True)

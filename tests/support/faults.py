@@ -11,11 +11,11 @@ def before_training(monkeypatch, step, act):
     """Calls `act` with the engine processes, as that step's training begins."""
     steps, learn = [], Learner.learn
 
-    def act_then_learn(learner, groups):
+    def act_then_learn(learner, groups, taught):
         steps.append(groups)
         if len(steps) == step:
             act(engines_under(os.getpid()))
-        return learn(learner, groups)
+        return learn(learner, groups, taught)
 
     monkeypatch.setattr(Learner, "learn", act_then_learn)
 

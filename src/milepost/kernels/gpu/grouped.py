@@ -45,7 +45,9 @@ def _usable_tiles(shape: tuple[int, int], dtype: torch.dtype, device: torch.devi
     def multiply_copies(tile: Tile, row: Tensor, weight: Tensor) -> Tensor:
         return multiply(tile, row.repeat(tile.rows, 1), weight[None], torch.tensor([tile.rows]).to(device))
 
-    return exact_tiles(TILES[dtype][:2], multiply_copies, shape, dtype, device)
+    # An adapter's few columns make few programs, whose time is that of their steps along the depth.
+    tiles = TILES[dtype][:2] if shape[0] >= TILES[dtype][0].columns else TILES[dtype][-1:]
+    return exact_tiles(tiles, multiply_copies, shape, dtype, device)
 
 
 def multiply(tile: Tile, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
