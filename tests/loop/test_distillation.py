@@ -66,6 +66,8 @@ def test_each_example_has_the_teacher_that_it_names(config, tiny, wise, tmp_path
     assert sum(halves) == pytest.approx(divergence(*["wise"] * 4))
     with pytest.raises(InputError, match=r"prompts\.jsonl, line 3: its column 'by' holds 'wize'"):
         divergence("wise", "wise", "wize", "wise")
+    with pytest.raises(InputError, match="No example names the teacher wise, and no row has a 'by'"):
+        divergence(None, None, None, None)
 
 
 def test_it_adds_to_a_reward_on_branching_episodes(play, tmp_path):

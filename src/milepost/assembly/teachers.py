@@ -12,6 +12,7 @@ from milepost.assembly.layout import Layout
 from milepost.config import Config
 from milepost.config.distill import DistillConfig, is_url
 from milepost.content import images_in
+from milepost.data.row import Row
 from milepost.errors import InputError
 from milepost.hardware import free_bytes
 from milepost.kernels import select_kernels
@@ -86,17 +87,23 @@ def _check_examples(
     distill: DistillConfig, config: Config, inputs: Inputs, warn: Callable[[str], None]
 ) -> set[str]:
     """Returns the teachers that would be shown images."""
-    idle, shown_images = set(distill.teacher), set()
+    idle, shown_images, has_column = set(distill.teacher), set(), False
     for file in inputs.datasets:
         for example in inputs.examples(file):
             try:
                 idle.discard(name := teacher_of(distill, example))
             except ValueError as error:
                 raise InputError(f"{file.path}, {example.where}: {error}.") from None
+            has_column |= Row("", example.metadata).get(distill.teacher_key) is not None
             if images_in(example.messages):
                 shown_images.add(distill.teacher[name])
     if idle and not any(task.source for task in config.training_tasks):
-        warn(f"No example names the teacher {' or '.join(sorted(idle))}. Check distill.teacher_key.")
+        complaint = f"No example names the teacher {' or '.join(sorted(idle))}"
+        if not config.datasets and not has_column:
+            raise InputError(
+                f"{complaint}, and no row has a {distill.teacher_key!r}. Set distill.teacher_key."
+            )
+        warn(f"{complaint}.")
     return shown_images
 
 

@@ -15,7 +15,7 @@ class DistillConfig(Section):
     teacher: dict[Name, Name] = Field(min_length=1)
     """A Hugging Face folder, a hub name or a server's URL, or a table of names and those."""
     teacher_key: Name = "teacher"
-    """The column that names each example's [teacher](distillation.md), if there is a table of them."""
+    """The column that names each example's [teacher](distillation.md); dots reach into nested values."""
     coef: float = Field(default=1.0, gt=0)
     """Weight of the reverse KL divergence from the teacher."""
     over: Literal["sampled", "student", "teacher", "union"] = "sampled"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from milepost.config.distill import DEFAULT_TEACHER, DistillConfig
+from milepost.data.row import Row, is_empty
 from milepost.errors import RunError
 from milepost.models import NO_ID, TokenScores, Wanted
 from milepost.teachers.protocol import Teacher
@@ -23,15 +24,14 @@ def teacher_of(config: DistillConfig, example: Example) -> str:
     """By its column, or else by its dataset. Raises ValueError."""
     if list(config.teacher) == [DEFAULT_TEACHER]:
         return DEFAULT_TEACHER
-    named = example.metadata.get(config.teacher_key)
-    if named in (None, ""):
+    if is_empty(named := Row("", example.metadata).get(config.teacher_key)):
         if name := next(
             (name for name in (example.dataset, DEFAULT_TEACHER) if name in config.teacher), None
         ):
             return name
-    elif str(named) in config.teacher:
-        return str(named)
-    holds = "nothing" if named in (None, "") else f"{named!r:.80}"
+    elif (name := str(named).strip()) in config.teacher:
+        return name
+    holds = "nothing" if is_empty(named) else f"{named!r:.80}"
     raise ValueError(
         f"its column {config.teacher_key!r} holds {holds}, and the teachers are {', '.join(config.teacher)}. "
         f'Name one there, or check distill.teacher_key. One called "{DEFAULT_TEACHER}" takes empty cells'
