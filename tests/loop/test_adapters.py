@@ -91,6 +91,7 @@ def test_an_override_wins_over_the_file_and_an_adapters_own_over_the_rest(tiny, 
     [
         ("adapters.other.lora.rank=8", "is the same for all adapters"),
         ("adapters.other.train.lrr=1", r"(?s)the adapter other of .*Did you mean train\.lr"),
+        ("adapters.otter.run.seed=1", "There is no adapter otter. The file has letters, other"),
         ("adapters.Other.run.seed=1", "needs a name of up to 64 small letters"),
         ("adapters.train.lr=1", "adapters.train is no adapter"),
         ("adapters=3", "must hold 1 to 64 tables"),

@@ -7,6 +7,7 @@ import tomli_w
 
 import milepost
 from milepost import InputError, RunError
+from milepost.algorithms import Algorithm
 from milepost.assembly import evaluate_model
 from milepost.config import load_config
 from tests.support.runs import PROMPTS, REWARDS, Finished, same_weights, write_config, write_lines
@@ -56,6 +57,20 @@ def test_each_has_its_share_its_settings_and_its_task_and_a_resume_is_exact(conf
     assert same_weights(Finished(milepost.train(broken, ["run.steps=2", "task.reward_timeout_s=9"])), run)
 
 
+def test_every_update_has_each_dataset_and_a_replay_too(config, tmp_path, monkeypatch):
+    inputs, dealt = Algorithm.inputs, []
+
+    def watched(self, episodes, *rest):
+        dealt.append({episode.example.dataset for episode in episodes})
+        return inputs(self, episodes, *rest)
+
+    monkeypatch.setattr(Algorithm, "inputs", watched)
+    settings = ["datasets.plain.weight=1", "train.updates_per_step=2", "run.steps=1"]
+    run = milepost.train(config, settings)
+    milepost.train(config, [*settings, f"rollout.replay={run}", f"run.dir={tmp_path / 'replay'}"])
+    assert dealt == [{"plain", "other"}] * 4
+
+
 def test_one_whose_reward_always_fails_stops_the_run(config):
     with pytest.raises(RunError, match="The dataset other: All 32 episodes failed"):
         milepost.train(config, ["run.steps=9", f"datasets.other.task.reward={REWARDS}:broken"])
@@ -77,11 +92,11 @@ def test_demonstrations_are_mixed_too(config, tmp_path):
 
 def test_a_dataset_takes_the_limits_of_task_but_not_its_functions_beside_its_own():
     datasets = {"a": {"data": {"path": "a"}}, "b": {"data": {"path": "b"}, "task": {"agent": "m:f"}}}
-    config = load_config(
-        {"model": {"path": "a/b"}, "task": {"reward": "math", "max_turns": 3}, "datasets": datasets}
-    )
+    settings = {"model": {"path": "a/b"}, "task": {"reward": "math", "max_turns": 3}, "datasets": datasets}
+    config = load_config(settings)
     assert [(task.reward, task.max_turns) for task in config.training_tasks] == [("math", 3), (None, 3)]
     assert load_config(config) == config
+    assert load_config(settings, ["datasets.a.task.agent=m:f"]).training_tasks[0].reward is None
 
 
 @pytest.mark.parametrize(
@@ -91,7 +106,7 @@ def test_a_dataset_takes_the_limits_of_task_but_not_its_functions_beside_its_own
         (["datasets.other.weight=true"], "must be a number from"),
         (["datasets.other.path=a"], "is not a setting. A dataset takes"),
         (["datasets.other.task.rewrd=a"], r"(?s)the dataset other of.*Did you mean task\.reward"),
-        (["datasets.third.weight=1"], r"(?s)the dataset third of.*data\.path is missing"),
+        (["datasets.third.weight=1"], "The dataset third has no data"),
         (["datasets=[]"], "must hold 1 to 256 tables"),
         (["data.path=a.jsonl"], r"no effect beside \[datasets\]"),
         (["datasets.other.task.max_episode_tokens=4", "algorithm.name=dapo"], "differs between datasets"),

@@ -95,6 +95,18 @@ def test_merging_needs_an_adapter_and_the_base_that_it_was_trained_on(train, pla
     assert not (tmp_path / "out").exists()
 
 
+def test_an_adapter_merges_the_same_without_its_checkpoint(train, tiny_mixture, tmp_path):
+    run = train(
+        "lora.rank=2", 'lora.targets=["v_proj", "experts"]', "run.steps=1", f"model.path={tiny_mixture}"
+    ).path
+    export_run(run, tmp_path / "0", None, merge_as=torch.float32)
+    shutil.rmtree(run / "checkpoints")
+    for name, source in (("1", run), ("2", run / "final")):
+        with pytest.warns(UserWarning, match="nothing shows that"):
+            export_run(source, tmp_path / name, None, merge_as=torch.float32)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "012"}) == 1
+
+
 def test_an_adapter_is_not_taken_for_a_model(three, train):
     for path in (three.path, three.path / "final", three.path / "checkpoints/step-000003"):
         with pytest.raises(InputError, match=r"holds an adapter.*--merge"):

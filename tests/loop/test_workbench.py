@@ -1,8 +1,12 @@
 """Loops of a user's own."""
 
 import asyncio
+import itertools
+import os
 import re
 import runpy
+import signal
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
@@ -12,7 +16,8 @@ from safetensors.torch import load_file
 import milepost
 from milepost import Example, InputError, Workbench
 from milepost.data import example_at
-from tests.support.runs import PROMPTS, REPOSITORY, Finished, write_config
+from milepost.trainers.scoring import Tally
+from tests.support.runs import PROMPTS, REPOSITORY, REWARDS, Finished, engines_under, write_config
 
 
 @pytest.fixture
@@ -97,6 +102,59 @@ def test_samples_come_from_the_last_sync_and_differ_when_asked_for_again(config,
         with pytest.raises(InputError, match=r"Raise run\.steps"):
             bench.step()
     assert "does not read: algorithm.name" in capsys.readouterr().err
+
+
+def test_a_reward_that_always_fails_is_not_passed_over(config):
+    with (
+        Workbench(config, [f"task.reward={REWARDS}:broken"]) as bench,
+        pytest.raises(milepost.RunError, match="All 32 episodes failed"),
+    ):
+        bench.sample(bench.examples)
+
+
+def test_a_pass_that_fails_part_way_leaves_no_gradient_behind(config, plain, monkeypatch):
+    backward, passes = Tally.backward, itertools.count()
+
+    def third_fails(*arguments):
+        if next(passes) == 2:
+            raise MemoryError
+        backward(*arguments)
+
+    monkeypatch.setattr(Tally, "backward", third_fails)
+    with Workbench(config, ["train.tokens_per_microbatch=32"]) as bench:
+        (group,) = bench.sample([replace(bench.examples[0], id="other")])
+        with pytest.raises(MemoryError):
+            bench.forward_backward(group.scored, [1.0] * 8)
+        assert grpo_step(bench)["grad_norm"] == pytest.approx(plain.column("grad_norm")[0], rel=1e-4)
+
+
+def test_sigterm_saves_and_the_folder_is_no_other_drivers(config, plain):
+    def terminated():
+        with Workbench(config) as bench:
+            grpo_step(bench)
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        terminated()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with pytest.raises(InputError, match="holds a run of a Workbench"):
+        milepost.train(config)
+    with (
+        pytest.raises(InputError, match="holds a run of `milepost train`"),
+        Workbench(plain.path / "config.toml", ["run.steps=9"]),
+    ):
+        pass
+    with pytest.raises(RuntimeError, match="only inside its `with` block"):
+        Workbench(config).sync()
+
+
+@pytest.mark.long
+def test_an_engine_that_dies_between_a_step_and_its_sync_gets_the_trainers_weights(config):
+    with Workbench(config, ["weights.transport=broadcast"]) as bench:
+        grpo_step(bench)
+        bench.step()
+        engines_under(os.getpid())[0].kill()
+        assert bench.sample(bench.examples[:1])[0].version == 2
 
 
 @pytest.mark.long

@@ -25,10 +25,13 @@ from milepost.runtime.user_code import load_callable
 from milepost.schedule.buffer import Buffer
 from milepost.tasks.task import Task
 
+WORKBENCH = "workbench"
+
 
 @dataclass(frozen=True)
 class Plan:
     adapter: str
+    is_workbench: bool
     config: Config
     start: Start
     folder: RunFolder
@@ -61,7 +64,7 @@ class Plan:
         check_folders(self.config, self.layout, self.weights_dir, self.progress.warn)
 
 
-def plan_runs(configs: Mapping[str, Config], stack: ExitStack, takes_any_prompt: bool) -> Iterator[Plan]:
+def plan_runs(configs: Mapping[str, Config], stack: ExitStack, is_workbench: bool) -> Iterator[Plan]:
     """Of those that are not finished. What they start stays until `stack` closes."""
     first = None
     for name, config in configs.items():
@@ -70,6 +73,9 @@ def plan_runs(configs: Mapping[str, Config], stack: ExitStack, takes_any_prompt:
         progress.phase("checking the run folder")
         folder = stack.enter_context(RunFolder(config.run))
         start = find_start(folder, config, progress.warn)
+        if start.step and (WORKBENCH in start.parts) != is_workbench:
+            owner = "`milepost train`" if is_workbench else "a Workbench"
+            raise InputError(f"{folder.path} holds a run of {owner}. Set run.dir to a new folder.")
         if start.finished:
             progress.note(
                 f"This run has done its {start.step} steps, and its model is in {folder.path / 'final'}\n"
@@ -77,7 +83,7 @@ def plan_runs(configs: Mapping[str, Config], stack: ExitStack, takes_any_prompt:
             )
             continue
         with naming("adapter", name):
-            plan = _plan(name, config, start, folder, progress, stack, takes_any_prompt)
+            plan = _plan(name, config, start, folder, progress, stack, is_workbench)
         yield plan
 
 
@@ -88,7 +94,7 @@ def _plan(
     folder: RunFolder,
     progress: Progress,
     stack: ExitStack,
-    takes_any_prompt: bool,
+    is_workbench: bool,
 ) -> Plan:
     progress.phase("checking the data, task and model")
     layout, buffer = plan_layout(config, stack, has_trainer=True), _load_buffer(config)
@@ -103,7 +109,7 @@ def _plan(
     tasks = open_tasks(config, files, layout, progress, stack) if config.rolls_out else {}
     if not saved and config.eval and config.eval.mode == "external":
         check_external(config.eval)
-    inputs = Inputs(config, datasets, progress, config.is_supervised, takes_any_prompt)
+    inputs = Inputs(config, datasets, progress, config.is_supervised, is_workbench)
     layout = fit_to_model(layout, config, inputs.architecture)
     replay = (
         Replay(saved, config.run.steps, inputs.architecture, inputs.sampling.records_routes, progress.warn)
@@ -117,6 +123,7 @@ def _plan(
         start.check_input(key, fingerprints[key])
     return Plan(
         adapter,
+        is_workbench,
         config,
         start,
         folder,

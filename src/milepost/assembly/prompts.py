@@ -7,6 +7,7 @@ from pathlib import Path
 from milepost.assembly.inputs import Inputs, check_ids
 from milepost.config import Config
 from milepost.data import Dataset
+from milepost.data.row import is_turn
 from milepost.errors import InputError
 from milepost.sessions.prompts import Prompt, encode_prompts
 from milepost.trace import Example
@@ -29,6 +30,12 @@ class Prompts:
             raise TypeError(f"sample takes a list of milepost.Example, not of {type(example).__name__}")
         if example.dataset not in self.inputs.policies:
             raise InputError(f"Example {example.id} needs a dataset: one of {list(self.inputs.policies)}.")
+        if not isinstance(example.messages, list) or not all(
+            is_turn(m) or "tool_calls" in m for m in example.messages
+        ):
+            raise InputError(
+                f'Example {example.id} needs messages like [{{"role": "user", "content": "..."}}].'
+            )
         shape, pretrained = self.inputs.architecture, self.inputs.pretrained
         alone = Dataset(Path("sample"), [replace(example, where=f"example {example.id}")], [], None, [])
         settings = self.config.dataset(example.dataset).data

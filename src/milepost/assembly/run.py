@@ -19,7 +19,6 @@ from milepost.evaluation import Evaluator
 from milepost.models import TokenScores, Wanted
 from milepost.observe.recorder import Recorder
 from milepost.schedule.learner import Learner, Lesson
-from milepost.schedule.rollout import Rollouts
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.stateless import Stateless
 from milepost.teachers import Faculty
@@ -39,7 +38,6 @@ class Run:
     evaluation_fleet: Fleet | None
     scheduler: Scheduler | Stateless
     prompts: Prompts
-    rollouts: Rollouts | None
     device: torch.device
     """This process's."""
     trainer: Trainer

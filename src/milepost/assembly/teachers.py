@@ -14,7 +14,7 @@ from milepost.config.distill import DistillConfig, is_url
 from milepost.content import images_in
 from milepost.data.row import Row
 from milepost.errors import InputError
-from milepost.hardware import free_bytes
+from milepost.hardware import free_bytes, make_current
 from milepost.kernels import select_kernels
 from milepost.models import Model, Pretrained
 from milepost.teachers import Faculty, LocalTeacher, ServedTeacher, Teacher
@@ -77,6 +77,7 @@ class Appointments:
                 f"distill.teacher: {pretrained.name} needs {needed / 2**30:.1f} GiB, and {device} has "
                 f"{free / 2**30:.1f} GiB left. Serve it on another GPU, and give its URL."
             )
+        make_current(device)
         kernels = select_kernels(device, exact=self.config.model.exact_logprobs)
         model = pretrained.build(shape, kernels, layout.dtype, device).requires_grad_(False)
         model.load_towers()
@@ -88,7 +89,8 @@ def _check_examples(
 ) -> set[str]:
     """Returns the teachers that would be shown images."""
     idle, shown_images, has_column = set(distill.teacher), set(), False
-    for file in inputs.datasets:
+    scores_held_out = config.eval and config.eval.temperature
+    for file in (file for file in inputs.datasets if scores_held_out or file in config.training_files):
         for example in inputs.examples(file):
             try:
                 idle.discard(name := teacher_of(distill, example))

@@ -12,13 +12,13 @@ from milepost.assembly.description import describe_run
 from milepost.assembly.evaluation import build_measure, build_sets
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs
-from milepost.assembly.plan import Plan, plan_runs
+from milepost.assembly.plan import WORKBENCH, Plan, plan_runs
 from milepost.assembly.prompts import Prompts
 from milepost.assembly.replay import NoFleet
 from milepost.assembly.run import Run
 from milepost.assembly.trainers import Trainers, check_trainers, engine_bytes, load_trainers
 from milepost.checkpoints import Checkpointer
-from milepost.checkpoints.saver import Saver
+from milepost.checkpoints.saver import Part, Saver
 from milepost.config import Config, DataFile
 from milepost.data import Order
 from milepost.engines.fleet import Fleet
@@ -46,10 +46,10 @@ _LEAST_WATCHED_GROUPS = 8
 
 
 @contextmanager
-def assemble(configs: Mapping[str, Config], takes_any_prompt: bool = False) -> Iterator[list[Run]]:
+def assemble(configs: Mapping[str, Config], is_workbench: bool = False) -> Iterator[list[Run]]:
     """Those that are not finished. Several are adapters, and take turns on one trainer's thread."""
     with ExitStack() as stack:
-        plans = list(plan_runs(configs, stack, takes_any_prompt))
+        plans = list(plan_runs(configs, stack, is_workbench))
         yield _build_all(plans, stack) if plans else []
 
 
@@ -121,6 +121,9 @@ def _build(
         evaluator = Evaluator(sampling.measure, config.eval, config.run.steps, report)
     fingerprints = {**plan.fingerprints, "model.path": model_fingerprint}
     checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn, critic)
+    parts: dict[str, Part] = {"scheduler": sampling.scheduler, "learner": learner}
+    if plan.is_workbench:  # Which is all that tells its checkpoints from the loop's.
+        parts = {WORKBENCH: learner}
     return Run(
         adapter=plan.adapter,
         first_step=start.step + 1,
@@ -129,7 +132,6 @@ def _build(
         evaluation_fleet=sampling.evaluation_fleet,
         scheduler=sampling.scheduler,
         prompts=Prompts(config, inputs),
-        rollouts=sampling.scheduler.rollouts if isinstance(sampling.scheduler, Scheduler) else None,
         device=plan.layout.own_device,
         trainer=trainer,
         take_turns=plan.layout.take_turns,
@@ -137,7 +139,7 @@ def _build(
         learner=learner,
         trainer_thread=thread,
         evaluator=evaluator,
-        saver=Saver(checkpointer, {"scheduler": sampling.scheduler, "learner": learner}, start, progress),
+        saver=Saver(checkpointer, parts, start, progress),
         recorder=Recorder(
             folder, progress, sampling.fleet, _promises_no_gap(config, inputs), config.is_supervised
         ),

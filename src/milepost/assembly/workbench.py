@@ -1,8 +1,10 @@
 """What a run needs in order to be driven call by call, from plain code."""
 
 import asyncio
-from collections.abc import Coroutine
-from contextlib import AsyncExitStack, ExitStack
+import signal
+import threading
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
 from milepost.assembly.run import Run
@@ -20,8 +22,9 @@ _OF_EACH_TOKEN = {"kl_coef", "kl_estimator", "entropy_coef", "correction", "corr
 def for_own_loop(config: Config) -> Config:
     """Without what the user's loop decides. It only warns of that, so that one config serves both."""
     refused = {
-        'algorithm.name "sft"': config.is_supervised,
-        'algorithm.kl_estimator "k1"': config.algorithm.kl_estimator == "k1",
+        f'algorithm.name "{config.algorithm.name}"': not config.needs_reward,
+        'algorithm.kl_coef with "k1"': config.algorithm.kl_coef
+        and config.algorithm.recipe.kl_estimator == "k1",
         "rollout.replay": config.rollout.replay,
         "rollout.take_turns": config.rollout.take_turns,
     }
@@ -31,6 +34,7 @@ def for_own_loop(config: Config) -> Config:
     idle = [f"algorithm.{key}" for key in changed.get("algorithm", ()) if key not in _OF_EACH_TOKEN]
     idle += [f"[{section}]" for section in ("schedule", "distill", "eval") if section in changed]
     idle += ["train.updates_per_step"] * (config.train.updates_per_step > 1)
+    idle += [f"datasets.{name}.weight" for name, own in (config.datasets or {}).items() if own.weight != 1]
     if idle:
         Progress(steps=0).warn(f"A Workbench leaves to your loop, and does not read: {', '.join(idle)}.")
     return config.model_copy(
@@ -44,6 +48,27 @@ def for_own_loop(config: Config) -> Config:
     )
 
 
+@contextmanager
+def _raising_on_termination() -> Iterator[None]:
+    """So that a scheduler's SIGTERM leaves the user's `with` block, which saves."""
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A wrapper may forward it again, during the save.
+        raise SystemExit("Stopped by SIGTERM.")
+
+    is_ours = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if is_ours:
+        signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 class BackgroundRun:
     """Keeps a run started on an event loop of its own, so that engines are watched between calls too."""
 
@@ -52,6 +77,7 @@ class BackgroundRun:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            stack.enter_context(_raising_on_termination())
             self._loop = stack.enter_context(LoopThread("workbench")).loop
             stack.callback(lambda: self.call(self._running.aclose()))
             self.call(self._start(), may_cancel=True)

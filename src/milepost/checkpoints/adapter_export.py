@@ -14,10 +14,10 @@ from milepost.checkpoints.checkpoint import CRITIC, Checkpoint
 from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import LoraConfig, ModelConfig
 from milepost.errors import InputError
-from milepost.models import Pretrained
+from milepost.models import Architecture, Pretrained
 from milepost.models.description import GENERATION, as_list
 from milepost.models.lora.merging import write_merged
-from milepost.models.lora.peft import ADAPTER_WEIGHTS, read_adapter
+from milepost.models.lora.peft import ADAPTER_WEIGHTS, read_adapter, read_settings
 from milepost.models.lora.targets import adapted
 from milepost.models.shard_files import write_file
 from milepost.weights.checksum import fp32_checksums
@@ -54,14 +54,15 @@ class SavedAdapter:
     def merge(self, dtype: torch.dtype, trusts_code: bool, warn: Callable[[str], None], folder: Path) -> None:
         config, base = self._checkpoint.manifest.config, self._open_base(trusts_code)
         shape = adapted(base, base.architecture, LoraConfig.model_validate(config["lora"]))
-        stop_tokens = as_list(json.loads(self._other_files[Path(GENERATION)]).get("eos_token_id"))
-        base.write_description(stop_tokens, dtype, folder)
-        rounding = write_merged(base, shape, self._as_computed(self._factors), dtype, folder)
-        if rounding > _NOTABLE_ROUNDING:
-            warn(
-                f"Rounding the merged weights changed them by {rounding:.0%} of what was learnt. To keep "
-                "that, use the adapter as it is, or merge in fp32 and load the model in fp32."
-            )
+        _merge(
+            base,
+            shape,
+            self._as_computed(self._factors),
+            self._other_files[Path(GENERATION)],
+            dtype,
+            warn,
+            folder,
+        )
 
     def _as_computed(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         dtype = self._checkpoint.saved_state().position.dtype
@@ -80,3 +81,33 @@ class SavedAdapter:
                 "Put that model back there, or export the adapter alone."
             )
         return base
+
+
+def merge_folder(
+    adapter: Path, dtype: torch.dtype, trusts_code: bool, warn: Callable[[str], None], folder: Path
+) -> None:
+    """Of an adapter that Milepost wrote, which unlike a checkpoint has no hash of its base."""
+    name, config = read_settings(adapter)
+    base = Pretrained(name, trusts_code)
+    warn(
+        f"{adapter} is no checkpoint, so nothing shows that {name} is still the model that it was trained on."
+    )
+    shape = adapted(base, base.architecture, config)
+    _merge(base, shape, read_adapter(adapter), (adapter / GENERATION).read_bytes(), dtype, warn, folder)
+
+
+def _merge(
+    base: Pretrained,
+    shape: Architecture,
+    factors: Mapping[str, Tensor],
+    generation: bytes,
+    dtype: torch.dtype,
+    warn: Callable[[str], None],
+    folder: Path,
+) -> None:
+    base.write_description(as_list(json.loads(generation).get("eos_token_id")), dtype, folder)
+    if (rounding := write_merged(base, shape, factors, dtype, folder)) > _NOTABLE_ROUNDING:
+        warn(
+            f"Rounding the merged weights changed them by {rounding:.0%} of what was learnt. To keep "
+            "that, use the adapter as it is, or merge in fp32 and load the model in fp32."
+        )

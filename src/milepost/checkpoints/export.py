@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from milepost.checkpoints.adapter_export import SavedAdapter
+from milepost.checkpoints.adapter_export import SavedAdapter, merge_folder
 from milepost.checkpoints.checkpoint import Checkpoint, newest_intact
 from milepost.errors import InputError
 from milepost.models.description import Description
@@ -19,7 +19,7 @@ from milepost.models.lora.peft import holds_adapter
 from milepost.models.shard_files import write_weights
 from milepost.observe.ownership import read_marker
 from milepost.observe.run_folder import CHECKPOINTS, writing
-from milepost.observe.steps import list_steps, write_model_step
+from milepost.observe.steps import list_steps, read_model_step, write_model_step
 from milepost.runtime import atomic
 
 
@@ -60,10 +60,18 @@ def export_run(
     trusts_code: bool = False,
 ) -> int:
     """Exports `step`, or else the newest intact checkpoint, and returns its step. The run may be going."""
-    if not read_marker(run_dir):
-        raise InputError(f"{run_dir} is not a Milepost run's folder. Give the folder that run.dir named.")
+    adapter = run_dir if holds_adapter(run_dir) or list_steps(run_dir / CHECKPOINTS) else run_dir / "final"
+    own_step = read_model_step(adapter) if merge_as and holds_adapter(adapter) else None
+    if own_step is None and not read_marker(run_dir):
+        runs = sorted(path.parent.name for path in run_dir.glob("*/run.json"))
+        remedy = f"one of those in it: {', '.join(runs)}" if runs else "the folder that run.dir named"
+        raise InputError(f"{run_dir} is not a Milepost run's folder. Give {remedy}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Export to a new one.")
+    if merge_as and own_step is not None:
+        if step not in (None, own_step):
+            raise InputError(f"{adapter} holds step {own_step}, not {step}.")
+        return _write(partial(merge_folder, adapter, merge_as, trusts_code, warn), own_step, out)
     opened = _open_beside_a_live_run(run_dir.absolute(), step)
     for sentence in opened.newer_damage:
         warn(sentence)
@@ -72,10 +80,14 @@ def export_run(
         if not isinstance(opened.saved, SavedAdapter):
             raise InputError(f"The run {run_dir} trained a whole model, so there is no adapter to --merge.")
         write = partial(opened.saved.merge, merge_as, trusts_code, warn)
+    return _write(write, opened.step, out)
+
+
+def _write(write: Callable[[Path], None], step: int, out: Path) -> int:
     with writing(out), _filling(out.resolve()) as folder:
         write(folder)
-        write_model_step(folder, opened.step)
-    return opened.step
+        write_model_step(folder, step)
+    return step
 
 
 @contextmanager

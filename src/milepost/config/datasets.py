@@ -29,7 +29,8 @@ def dataset_problems(datasets: Any) -> Iterator[str]:
                 yield f"datasets.{name}.{key} is not a setting. A dataset takes {_KEYS}."
 
 
-def replacing_functions(own: dict[str, Any]) -> dict[str, Any]:
+def replacing_functions(own: dict[str, Any], overridden: dict[str, Any]) -> dict[str, Any]:
     """A dataset that names any function takes none from `[task]`, which it could not unset."""
-    task = own.get("task", {})
-    return own | {"task": dict.fromkeys(FUNCTIONS) | task} if any(map(task.get, FUNCTIONS)) else own
+    if not any(map(overridden.get("task", {}).get, FUNCTIONS)):
+        return own
+    return own | {"task": dict.fromkeys(FUNCTIONS) | own.get("task", {})}

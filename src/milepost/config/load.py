@@ -53,6 +53,9 @@ def load_runs(source: Source, overrides: Sequence[str] = ()) -> dict[str, Config
         return {"": _with_datasets(settings, changes, heading)}
 
     _refuse(heading, table_problems(whole[ADAPTERS], whole.get("lora") is not None))
+    known = settings.get(ADAPTERS)
+    new = [name for name in whole[ADAPTERS] if isinstance(known, dict) and name not in known]
+    _refuse(heading, (f"There is no adapter {name}. The file has {', '.join(known or ())}." for name in new))
     configs = {}
     for name in whole[ADAPTERS]:
         # An override wins over all that the file says, and in either, an adapter's own setting wins.
@@ -72,8 +75,10 @@ def _with_datasets(settings: Settings, changes: Settings, heading: str) -> Confi
     _refuse(heading, dataset_problems(whole[DATASETS]))
     datasets = {}
     for name in whole[DATASETS]:
-        own = replacing_functions(_table(settings, DATASETS, name))
+        own = replacing_functions(_table(settings, DATASETS, name), whole[DATASETS][name])
         alone = reduce(_merge, [settings, own, changes, _table(changes, DATASETS, name)])
+        if not _table(whole[DATASETS], name, "data").get("path"):
+            raise _refusal(heading, [f'The dataset {name} has no data. Add data.path = "..." to its table.'])
         config = _validate(_without(alone, DATASETS, "weight", "eval"), f"the dataset {name} of {heading}")
         weight = whole[DATASETS][name].get("weight", 1)
         datasets[name] = DatasetConfig(weight=weight, data=config.data, task=config.task)

@@ -1,5 +1,6 @@
 """Engines behind one face. A request that an engine drops or cuts off is carried on."""
 
+import asyncio
 import dataclasses
 import time
 from abc import ABC, abstractmethod
@@ -42,6 +43,10 @@ class Fleet(ABC):
 
     async def release_weights(self) -> None:  # noqa: B027 - only a fleet that restarts engines holds on
         """Once this returns, what the last update came from may change or go."""
+
+    async def stalled(self) -> None:
+        """Returns if its only engines are new ones, which cannot work before the next update."""
+        await asyncio.Future()
 
     @abstractmethod
     async def sleep(self) -> None:

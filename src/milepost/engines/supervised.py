@@ -77,6 +77,13 @@ class SupervisedFleet(Fleet):
             if self._delivery and self._delivery.borrows_weights:
                 self._delivery = None
 
+    async def stalled(self) -> None:
+        await self.router.changes.until(
+            lambda: (
+                self._has_updated and not self._delivery and 0 < len(self._newcomers) == len(self._servers)
+            )
+        )
+
     async def sleep(self) -> None:
         self._asleep = True
         await self.router.changes.until(lambda: not self._starting)  # Each is about to take its memory.

@@ -1,6 +1,6 @@
 """A step's line in `metrics.jsonl`, and the warnings that it calls for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, pstdev
 from typing import get_args
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import Episode, Limit, Usage, all_equal
+from milepost.trace import Episode, Limit, Score, Usage, all_equal
 from milepost.trainers.routing import total_of
 
 Metrics = dict[str, float | int | None]
@@ -37,15 +37,18 @@ def without_rollout(metrics: Metrics) -> Metrics:
 
 
 def step_warnings(batch: Batch, lesson: Lesson, metrics: Metrics, exact: bool) -> Iterator[str]:
-    scores = batch.scores
-    if failures := [score.failure for score in scores if score.failure]:
-        cause = failures[0].strip().splitlines()[-1]
-        yield f"{len(failures)} of {len(scores)} episodes failed, and are left unscored. First: {cause}"
+    yield from failure_warnings(batch.scores)
     if not lesson.shares:
         yield "no episode was scored, so nothing was trained."
     elif not metrics["train/loss_tokens"]:
         yield "the off-policy correction masked every token. Lower schedule.max_staleness or train.lr."
     yield from training_warnings(metrics, exact)
+
+
+def failure_warnings(scores: Sequence[Score]) -> Iterator[str]:
+    if failures := [score.failure for score in scores if score.failure]:
+        cause = failures[0].strip().splitlines()[-1]
+        yield f"{len(failures)} of {len(scores)} episodes failed, and are left unscored. First: {cause}"
 
 
 def training_warnings(metrics: Metrics, exact: bool) -> Iterator[str]:

@@ -11,6 +11,7 @@ from milepost.observe.progress import Progress
 from milepost.observe.run_folder import RunFolder
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
+from milepost.trace import all_equal
 
 
 class Recorder:
@@ -22,6 +23,7 @@ class Recorder:
         self._times: dict[str, float] = {}
         self._step_began: Activity | None = None
         self._restarts = 0
+        self._rewards_have_differed = False
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -48,7 +50,9 @@ class Recorder:
         self.progress.step(metrics)
         for warning in step_warnings(batch, lesson, metrics, self._exact):
             self.progress.warn(f"step {step}: {warning}")
-        if (
+        if "critic/value" in metrics:
+            self._watch_the_critic(step, batch)
+        elif (
             not lesson.has_learnt
             and lesson.shares
             and "teacher_kl" not in metrics
@@ -59,10 +63,21 @@ class Recorder:
                 f"Check the reward against the replies in {self.folder.path / 'samples'}."
             )
 
+    def _watch_the_critic(self, step: int, batch: Batch) -> None:
+        """Its errors give a gradient even where the reward is broken."""
+        self._rewards_have_differed |= not all_equal([r for group in batch.groups for r in group.rewards])
+        if not self._rewards_have_differed:
+            self.progress.warn(
+                f"step {step}: all rewards have been equal, so the policy learns only the critic's errors. "
+                f"Check the reward against the replies in {self.folder.path / 'samples'}."
+            )
+
     def own_step(self, metrics: Metrics) -> None:
         """Of a user's loop, whose batches and clock are its own."""
         self.folder.write_metrics(metrics)
         self.progress.step(metrics)
+        if not metrics["train/loss_tokens"]:
+            self.progress.warn(f"step {metrics['step']}: no token was in the loss, so nothing was trained.")
         for warning in training_warnings(metrics, self._exact):
             self.progress.warn(f"step {metrics['step']}: {warning}")
 

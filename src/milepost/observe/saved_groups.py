@@ -55,6 +55,7 @@ class _Span(_Record):
 
 class _Line(_Record):
     example_id: str
+    dataset: str = ""
     group_id: str
     episode_id: str
     step_episodes: int
@@ -181,7 +182,7 @@ def _episode(lines: list[_Line], beside: _Beside) -> Episode:
     last = lines[-1]
     return Episode(
         last.episode_id,
-        Example(last.example_id, []),
+        Example(last.example_id, [], dataset=last.dataset),
         Trace(tuple(spans[line.spans[-1].id] for line in lines if line.spans)),
         "",
         last.finish,

@@ -1,5 +1,6 @@
 """One optimizer update, from as many passes as a user's loop asks for."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,8 +20,8 @@ from milepost.trainers.routing import total_of
 
 
 class Accumulator:
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._trainer = learner, learner.trainer
+    def __init__(self, learner: Learner, warn: Callable[[str], None]) -> None:
+        self._learner, self._trainer, self._warn = learner, learner.trainer, warn
         self._traces: list[Trace] = []
         self._passes: list[Backward] = []
 
@@ -52,9 +53,16 @@ class Accumulator:
             else Algorithm(AlgorithmConfig(correction="none"), 0, loss=OwnLoss("loss", loss))
         )
         inputs = algorithm.inputs(episodes, credit, known, partial(self._trainer.forward, traces), False)
-        self._passes.append(
-            self._trainer.forward_backward(traces, partial(policy_loss, algorithm.config), inputs)
-        )
+        try:
+            backward = self._trainer.forward_backward(traces, partial(policy_loss, algorithm.config), inputs)
+        except Exception:
+            self._warn(
+                "A pass failed part-way, so the whole step's gradient is dropped. Make its calls again."
+            )
+            self._passes, self._traces = [], []
+            self._trainer.step(math.nan)
+            raise
+        self._passes.append(backward)
         self._traces += traces
 
     def step(self) -> Lesson:

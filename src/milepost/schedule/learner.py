@@ -105,8 +105,8 @@ class Learner:
             )
 
     def _deal(self, groups: Sequence[Group]) -> list[list[Episode]]:
-        """The episodes of each update. A group stays whole."""
-        trained = list(map(self.algorithm.trained, groups))
+        """The episodes of each update. A group stays whole, and each dataset is spread over them."""
+        trained = list(map(self.algorithm.trained, sorted(groups, key=lambda group: group.dataset)))
         hands = (trained[start :: self.updates_per_step] for start in range(self.updates_per_step))
         return [episodes for hand in hands if (episodes := [episode for group in hand for episode in group])]
 

@@ -72,6 +72,11 @@ class Scheduler:
             self._paused = False
             self._changes.notify()
 
+    def check_rewards(self, group: Group) -> None:
+        """Raises RunError once its dataset's reward has stopped giving anything to learn from."""
+        with naming("dataset", group.dataset):
+            self._health[group.dataset].note(episode.score for episode in group.episodes)
+
     def state(self) -> dict[str, Any]:
         """As of the latest batch, so that a stop in the middle of a rollout leaves no trace in it."""
         return self._state
@@ -116,9 +121,7 @@ class Scheduler:
         """Not in the order of finishing, where failures and easy prompts bunch up and look like a streak."""
         while outcome := next(iter(self._unwatched.values()), None):
             del self._unwatched[next(iter(self._unwatched))]
-            group = outcome[0]
-            with naming("dataset", group.dataset):
-                self._health[group.dataset].note(episode.score for episode in group.episodes)
+            self.check_rewards(outcome[0])
             self._refusals.note(*outcome)
 
     @contextmanager

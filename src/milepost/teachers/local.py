@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from milepost.config import TrainConfig
 from milepost.errors import RunError
-from milepost.hardware import free_bytes
+from milepost.hardware import free_bytes, make_current
 from milepost.models import Model, TokenScores, Wanted
 from milepost.trace import Trace
 from milepost.trainers.batching import micro_batches
@@ -39,13 +40,17 @@ class LocalTeacher:
             )
         return await asyncio.wrap_future(self.thread.submit(self._score, traces, wanted))
 
+    @cached_property
+    def _budget_tokens(self) -> int:
+        """With no backward pass, it holds less than a trainer that recomputes."""
+        config = self.config.model_copy(update={"recompute_activations": True, "sequence_ranks": 1})
+        return plan_budget(self.model, config, free_bytes(self.model.device)).tokens
+
     def _score(self, traces: Sequence[Trace], wanted: Wanted) -> TokenScores:
         if self.make_room:
             self.make_room()
-        # With no backward pass, it holds less than a trainer that recomputes.
-        config = self.config.model_copy(update={"recompute_activations": True, "sequence_ranks": 1})
-        tokens = plan_budget(self.model, config, free_bytes(self.model.device)).tokens
-        batches = micro_batches(traces, config, self.model.architecture, tokens)
+        make_current(self.model.device)  # Beside ranks, nothing else has chosen this thread's GPU.
+        batches = micro_batches(traces, self.config, self.model.architecture, self._budget_tokens)
         scores = score_traces(self.model, traces, batches, wanted, replay=False)
         if self.make_room:
             torch.cuda.empty_cache()

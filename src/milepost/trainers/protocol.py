@@ -79,7 +79,7 @@ class Trainer(Protocol):
         """Adds the gradient of the summed loss to those since the last `step`. An input `ids` is scored."""
 
     def step(self, denominator: float) -> Update:
-        """Divides the summed gradient, once, and applies it."""
+        """Divides the summed gradient, once, and applies it. One that is not finite is only cleared."""
 
     def release_memory(self) -> None:
         """Gives up what its passes took, for an engine on the same GPU."""

@@ -47,6 +47,7 @@ class Scorer(nn.Module):
         )
         tokens, positions, target_rows, targets = (upload(a.astype(np.int64), model.device) for a in arrays)
         distributions = Distributions.of(batch.temperatures, batch.kept, model.device)
+        replay &= not model.architecture.is_critic  # Its routers are not the policy's.
         replayed = batch.routes[rows] if replay and batch.routes is not None else None
         mixture = model.architecture.mixture
         routing = Routing(mixture, replayed, model.device) if mixture else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
+from milepost.config import LoraConfig
 from milepost.models.files import ADAPTER_CONFIG
 from milepost.models.lora.layers import DOWN, EXPERTS, UP, Adapter
 from milepost.models.shard_files import write_file
@@ -38,6 +39,16 @@ def write_adapter(factors: Mapping[str, Tensor], adapter: Adapter, base: str, fo
 
 def holds_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file()
+
+
+def read_settings(folder: Path) -> tuple[str, LoraConfig]:
+    """The base and the settings of an adapter that `write_adapter` wrote."""
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    experts = (name.rpartition(".")[0] for name in config.get("target_parameters", ()))
+    targets = (*config["target_modules"], *experts)
+    return config["base_model_name_or_path"], LoraConfig(
+        rank=config["r"], alpha=config["lora_alpha"], targets=targets
+    )
 
 
 def read_adapter(folder: Path) -> dict[str, Tensor]:
