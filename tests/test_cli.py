@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import milepost
 from milepost.cli import app
+from milepost.config import load_config
 from milepost.errors import InputError, RunError
 
 COMMAND = [sys.executable, "-m", "milepost"]
@@ -25,7 +26,7 @@ def invoke(*arguments):
 
 
 def train_failing_with(error, config, monkeypatch):
-    def train(config):
+    def train(config, overrides):
         raise error
 
     monkeypatch.setitem(vars(milepost), "train", train)
@@ -44,7 +45,7 @@ def test_version():
 
 def test_train_receives_the_file_with_its_overrides(config, monkeypatch):
     received = []
-    monkeypatch.setitem(vars(milepost), "train", received.append)
+    monkeypatch.setitem(vars(milepost), "train", lambda *given: received.append(load_config(*given)))
     assert invoke("train", config, "train.lr=0.5", "run.steps=3").exit_code == 0
     assert [(each.model.path, each.train.lr, each.run.steps) for each in received] == [("m", 0.5, 3)]
 

@@ -66,7 +66,7 @@ def train(
 
     Raises InputError for bad config or data, and RunError when a run cannot go on.
     """
-    # Imported here so that reward workers and `--help` start without PyTorch.
+    # Imported here so that reward workers, `--help` and a bad config's message need no PyTorch.
     from milepost.config import load_runs
 
     configs = load_runs(config, overrides)

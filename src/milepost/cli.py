@@ -14,7 +14,8 @@ from typing import Annotated
 
 import typer
 
-from milepost.config import ModelConfig, RolloutConfig, load_config, load_runs
+import milepost
+from milepost.config import ModelConfig, RolloutConfig, load_config
 from milepost.errors import InputError, RunError
 from milepost.observe.text import discard_output, json_line, print_text
 
@@ -66,11 +67,7 @@ def _options(
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model as a config file describes. The same command again resumes."""
     with _reporting_failures():
-        configs = load_runs(config, overrides or ())  # Before PyTorch is imported, which takes seconds.
-
-        from milepost import loop
-
-        loop.train(configs)
+        milepost.train(config, overrides or ())
 
 
 @app.command("eval")

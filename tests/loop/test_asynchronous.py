@@ -35,10 +35,10 @@ def test_rollout_goes_on_while_the_trainer_works(train, monkeypatch):
     training, sampled_meanwhile = threading.Event(), threading.Event()
     learn, step = Learner.learn, NativeEngine._step
 
-    def learn_once_the_engine_has_sampled(learner, groups):
+    def learn_once_the_engine_has_sampled(learner, *arguments):
         training.set()
         assert sampled_meanwhile.wait(60)
-        return learn(learner, groups)
+        return learn(learner, *arguments)
 
     monkeypatch.setattr(Learner, "learn", learn_once_the_engine_has_sampled)
     monkeypatch.setattr(

@@ -21,9 +21,9 @@ def watch_turns(monkeypatch, engine_type):
         asleep[0] = False
         await wake(engine)
 
-    def noted_learn(learner, groups):
+    def noted_learn(learner, *arguments):
         seen.append(asleep[0])
-        lesson = learn(learner, groups)
+        lesson = learn(learner, *arguments)
         seen.append(asleep[0])
         return lesson
 
