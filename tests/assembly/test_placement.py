@@ -61,6 +61,7 @@ def gpus(slots):
             "broadcast",
         ),
         (["rollout.backend=sglang", 'sglang.args=["--dp-size=2"]'], "0", ["1+2"], "disk-delta"),
+        ([*SGLANG, "lora.rank=4"], "0", ["1+2"], "disk-delta"),
         (["rollout.backend=sglang", 'sglang.urls=["http://127.0.0.1:1"]'], "0", [""], "disk-delta"),
     ],
 )
@@ -88,6 +89,7 @@ def test_workers_get_the_gpus_that_this_process_was_given(monkeypatch):
         (["rollout.backend=sglang", 'sglang.args=["--tp-size=8"]'], "8 GPUs for each engine, but 4 GPUs"),
         (["rollout.engines=2", "weights.transport=cuda-ipc"], "trainer's one GPU.*one of: p2p, broadcast"),
         ([*SGLANG, "weights.transport=p2p"], "needs native engines.*one of: broadcast, disk-delta"),
+        ([*SGLANG, "lora.rank=4", "weights.transport=broadcast"], "carries no adapter.*one of: disk-delta"),
         (["train.ranks=3", "train.replicas=2"], r"does not divide train\.ranks"),
         (["train.ranks=2", "train.gpus=[0]"], "one for each"),
         (["rollout.take_turns=true", "schedule.max_staleness=1"], "one of the two"),

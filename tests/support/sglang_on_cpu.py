@@ -58,5 +58,13 @@ if "--enable-return-routed-experts" in sys.argv:  # Only CUDA can pin the buffer
 
     common._cuda_host_register = lambda *_: None
 
+if "--enable-lora" in sys.argv:  # Nor the offsets and scales of an adapter's products.
+
+    def unpinned(factory):
+        return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
 if __name__ == "__main__":  # The workers that it spawns run only the lines above.
     runpy.run_module("sglang.launch_server", run_name="__main__")

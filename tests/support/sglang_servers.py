@@ -100,7 +100,7 @@ class Server:
 
     def call(self, path, body=None):
         """Its status and reply, by a client that shares nothing with Milepost's."""
-        key = KEYS.api if path in ("/generate", "/model_info") else KEYS.admin
+        key = KEYS.api if path in ("/generate", "/model_info", "/v1/models") else KEYS.admin
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         request = urllib.request.Request(
             self.url + path, None if body is None else json.dumps(body).encode(), headers

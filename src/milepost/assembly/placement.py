@@ -215,8 +215,10 @@ def _choose_transport(config: Config, ranks: Sequence[Slot], engines: Sequence[S
     if wanted == "auto":
         return usable[0]
     if wanted not in usable:
+        # Only SGLang ever lacks broadcasts.
+        fault = "carries no adapter to SGLang" if wanted == "broadcast" else _TRANSPORT_NEEDS[wanted]
         raise InputError(
-            f'weights.transport is "{wanted}", which {_TRANSPORT_NEEDS[wanted]}. '
+            f'weights.transport is "{wanted}", which {fault}. '
             f'Set it to "auto", or to one of: {", ".join(usable)}.'
         )
     return wanted
@@ -224,6 +226,8 @@ def _choose_transport(config: Config, ranks: Sequence[Slot], engines: Sequence[S
 
 def _fastest_first(config: Config, ranks: Sequence[Slot], engines: Sequence[Slot]) -> list[TransportName]:
     if config.rollout.backend == "sglang":
+        if config.lora:  # SGLang takes an adapter only from a folder or a pickle.
+            return ["disk-delta"]
         # A server that we did not place may have no route to the trainer.
         can_broadcast = engines and config.sglang.parallelism.takes_broadcasts
         return ["broadcast", "disk-delta"] if can_broadcast else ["disk-delta", "broadcast"]

@@ -16,6 +16,8 @@ from milepost.config.sglang import SglangConfig
 from milepost.engines.native import plan_cache_tokens
 from milepost.engines.sglang.attached import RETURN_TIMEOUT_S, AttachedServer
 from milepost.engines.sglang.launched import LaunchedServer, server_options
+from milepost.engines.sglang.lora.layout import AdapterLayout
+from milepost.engines.sglang.lora.suitability import adapter_refusals
 from milepost.engines.sglang.mixtures import misreadings
 from milepost.engines.sglang.routed import Launcher, RoutedFleet
 from milepost.engines.sglang.suitability import conflicts
@@ -66,6 +68,7 @@ class SglangBuilder:
             self.warn,
             routes,
             bool(pictured),
+            self._adapter_layout(),
         )
         if terms.eyes:
             for prompt in pictured:
@@ -89,8 +92,17 @@ class SglangBuilder:
             fleet = SupervisedFleet(
                 [partial(each, None) for each in launchers], open_transport(), name, self.warn
             )
-        fleet.starts_with_the_model = not settings.urls
+        fleet.starts_with_the_model = not (settings.urls and terms.replaces_weights)
         return fleet
+
+    def _adapter_layout(self) -> AdapterLayout | None:
+        shape = self.inputs.architecture
+        if not shape.adapter:
+            return None
+        layout = AdapterLayout.of(self.inputs.pretrained, shape)
+        for refusal in adapter_refusals(layout, shape, self.config.rollout):
+            raise InputError(f"lora: SGLang {refusal}")
+        return layout
 
     def _attacher(self, url: str, terms: Terms, log: Path) -> Launcher:
         """A server must be there at the start. Later on, it is waited for."""
@@ -102,7 +114,7 @@ class SglangBuilder:
         if self.config.eval and self.config.eval.mode == "dedicated" and not site.transport:
             settings = settings.without_speculation()  # A snapshot from disk would overwrite a draft model.
         speculation = next(iter(settings.options.get("speculative-algorithm", [])), None)
-        for conflict in conflicts(settings.parallelism, speculation, terms.rollout, site.transport):
+        for conflict in conflicts(settings.parallelism, speculation, terms):
             raise InputError(f"An SGLang server with these sglang.args {conflict}")
         return [
             partial(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ from milepost.runtime.machine import Machine
 from milepost.runtime.workers import Slot
 from tests.support.runs import PROMPTS, write_config
 from tests.support.sglang_servers import save_mixture
+from tests.support.zoo import save_shrunken
 
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 4
 """Of the tiny model's cache: keys and values, layers, key heads, their size, and fp32."""
@@ -170,6 +172,44 @@ def test_a_mixture_that_sglang_would_misread_is_refused(config, tmp_path, family
     model = save_mixture(tmp_path / "model", family, **settings)
     with pytest.raises(milepost.InputError, match=complaint):
         first_server(config(f"model.path={model}"))
+
+
+def test_a_server_gets_room_for_the_runs_adapter_and_no_more(config):
+    lora = config("lora.rank=12", 'lora.targets=["v_proj", "k_proj", "down_proj"]')
+    expected = {"enable-lora": "", "max-lora-rank": "12", "lora-target-modules": "qkv_proj down_proj"}
+    for transport in ("disk-delta", None):
+        assert options_of(lora, transport).items() >= (expected | {"lora-backend": "torch_native"}).items()
+    assert "lora-backend" not in options_of(lora, "disk-delta", (0,))
+    assert not [name for name in options_of(config()) if "lora" in name]
+
+
+@pytest.mark.parametrize(
+    ("args", "override", "remedy"),
+    [
+        ("--dp 2", "run.seed=0", "several servers"),
+        ("--tp 2 --attn-dp-size 2", "run.seed=0", "several servers"),
+        ("", "rollout.kv_on_update=keep", '"recompute"'),
+    ],
+)
+def test_what_sglang_cannot_do_with_an_adapter_is_refused(config, args, override, remedy):
+    with pytest.raises(milepost.InputError, match=f"adapters.*{remedy}"):
+        first_server(config("lora.rank=4", override, args=args), "disk-delta")
+
+
+@pytest.mark.parametrize("targets", ["lora.rank=4", 'lora.targets=["experts"]', 'lora.targets=["up_proj"]'])
+def test_a_mixtures_adapter_is_refused_beyond_attention_with_targets_that_work(config, tmp_path, targets):
+    model = f"model.path={save_mixture(tmp_path / 'model')}"
+    with pytest.raises(milepost.InputError, match=r"no adapter on model\.layers\.\d\.mlp") as caught:
+        first_server(config(model, targets), "disk-delta")
+    (remedy,) = re.findall(r"Set lora\.targets to (\[.*\])", str(caught.value))
+    options = options_of(config(model, f"lora.targets={remedy}"), "disk-delta")
+    assert options["lora-target-modules"] == "qkv_proj o_proj"
+
+
+def test_an_adapter_is_refused_on_a_family_that_was_not_seen_to_take_one(config, tmp_path):
+    model = f"model.path={save_shrunken(tmp_path / 'model', 'gpt2')}"
+    with pytest.raises(milepost.InputError, match=r'adapter to this gpt2 model.*"native"'):
+        first_server(config(model, "lora.rank=4"), "disk-delta")
 
 
 @pytest.mark.parametrize(("ranks", "tokens"), [(1, 1024), (2, 2048), (4, 2048)])

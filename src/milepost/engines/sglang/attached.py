@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from milepost.engines.protocol import EngineLost
 from milepost.engines.sglang.client import Relay, SglangClient
+from milepost.engines.sglang.lora.loader import unload_adapters
 from milepost.engines.sglang.proof import Prover
 from milepost.engines.sglang.server import PARTING_TIMEOUT_S, SglangServer
 from milepost.engines.sglang.terms import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Terms
@@ -23,7 +24,7 @@ _RETRY_S = 0.5
 
 
 class AttachedServer(SglangServer):
-    """Without a transport it is only sampled from, and so must hold `model.path` to the bit."""
+    """Unless the run replaces its weights, it must hold `model.path` to the bit."""
 
     def __init__(
         self, url: str, wait_s: float, terms: Terms, relay: Relay | None, slot: Slot, threads: int, log: Path
@@ -89,9 +90,9 @@ class AttachedServer(SglangServer):
         was_used = terms.labels.is_anothers(found.weight_version)
         if was_used and self._wait_s:  # Taking it back would never end, if that run did the same.
             raise self._refusal("has been taken by another run. Give each run servers of its own.")
-        if not (terms.transport and terms.labels.is_kin(found.weight_version)):
+        if not (terms.replaces_weights and terms.labels.is_kin(found.weight_version)):
             try:
-                differences = await prover.differences_from_start(thorough=not terms.transport)
+                differences = await prover.differences_from_start(thorough=not terms.replaces_weights)
             except ValueError:  # It lacks some of the parameters.
                 raise self._holds_another("its parameters are others") from None
             if differences:
@@ -100,7 +101,10 @@ class AttachedServer(SglangServer):
                 raise self._holds_another("its weights cannot be compared, and a run has updated them")
             if not prover.is_complete and found.model_path != terms.model.name:
                 raise self._holds_another("its weights cannot be compared, and its path differs")
-        if terms.transport:
+        if terms.lora:
+            await self._claim(terms.labels.of(0))
+            self.client.version = 0
+        elif terms.transport:
             # A run that died in mid-update may have left it paused, and only an update may end that.
             self.client.holds.add("update")
         else:
@@ -140,12 +144,15 @@ class AttachedServer(SglangServer):
         if self.is_lost:  # It may be another's by now.
             return
         holds = self.client.holds
-        if "update" in holds and self._foreign_label is None:
+        if "update" in holds and self._foreign_label is None and not self._terms.lora:
             self._terms.warn_once(f"{self._url} is left paused, because its last update did not complete.")
         elif holds - {"update"} or self._stopped_at:  # A last call to go on may have been cancelled.
             holds.clear()
             with suppress(ValueError):
                 await self.client.wake()
+        if self._terms.lora and self.client.version is not None:
+            with suppress(ValueError):
+                await unload_adapters(self.client)
 
 
 def _is_loopback(host: str) -> bool:

@@ -49,6 +49,8 @@ class SglangClient(HttpEngine):
         self.public = Connection(url, terms.keys.api)
         self.version: int | None = None
         """None until the server is known to hold weights of ours."""
+        self.adapter: str | None = None
+        """The one that requests name. Version 0 needs none, since a new adapter changes nothing."""
         self.data_ranks = 1
         self.image_refusal: str | None = None
         """Why the server may be sent none."""
@@ -59,6 +61,9 @@ class SglangClient(HttpEngine):
         """End tokens that are added to those of a request: SGLang's own, and placeholders."""
         self._aborting: set[str] = set()
         self._dropped: set[asyncio.Task[bytes]] = set()
+        self._under_way = 0
+        """Requests that have been sent from here, and not yet answered."""
+        self._is_closed = False
 
     async def generate(self, request: Request) -> Completion:
         try:
@@ -116,9 +121,12 @@ class SglangClient(HttpEngine):
     async def hold(self, reason: Hold, mode: PauseMode) -> None:
         """The server has one pause, which lasts until every reason for it is released."""
         self.holds.add(reason)
-        if self._terms.records_routes:
+        if self._terms.lora:
+            await self._recall_requests()
+        if self._terms.pauses_abort:
             # SGLang tells only the experts of a token's latest pass, so requests hand theirs in first. Even
             # one that waits in place may be retracted later, for room.
+            # Nor does it unload an adapter while a request holds it, even one whose caller has gone.
             await self.connection.call("/pause_generation", PauseBody(mode="abort"))
         await self.connection.call("/pause_generation", PauseBody(mode=mode))
 
@@ -129,6 +137,7 @@ class SglangClient(HttpEngine):
             await super().resume()
 
     async def close(self) -> None:
+        self._is_closed = True
         await self.public.close()
         await super().close()
 
@@ -157,17 +166,42 @@ class SglangClient(HttpEngine):
 
     def _has_cut_requests_since(self, moment: float) -> bool:
         clients = {self, *self._candidates()}
-        return self._terms.records_routes and any(c.holds or c._released_at >= moment for c in clients)
+        return self._terms.pauses_abort and any(c.holds or c._released_at >= moment for c in clients)
 
     def _candidates(self) -> Sequence["SglangClient"]:
         return self._relay.clients if self._relay else [self]
 
+    def _peers(self) -> Sequence["SglangClient"]:
+        """Those among whose servers its own shares requests. One that is starting has none yet."""
+        return self._candidates() if self in self._candidates() else [self]
+
     def _send_abort(self, rid: str) -> None:
-        """Without waiting. A server that cannot be reached has no request left to end."""
         for client in {self, *self._candidates()}:
-            with suppress(EngineLost):
-                call = client.connection.start("/abort_request", AbortBody(rid=rid))
-                call.add_done_callback(lambda call: call.cancelled() or call.exception())
+            client._start_abort(AbortBody(rid=rid))
+
+    def _start_abort(self, body: AbortBody) -> None:
+        """Without waiting. A server that cannot be reached has no request left to end."""
+        with suppress(EngineLost):
+            call = self.connection.start("/abort_request", body)
+            call.add_done_callback(lambda call: call.cancelled() or call.exception())
+
+    async def _recall_requests(self) -> None:
+        """A request cannot change its adapter, so none may wait at a paused server for the next."""
+        while any(client._under_way for client in self._peers()):
+            for client in self._peers():
+                client._start_abort(AbortBody(abort_all=True))
+            await asyncio.sleep(RETRY_S)
+
+    async def _wait_for_one_adapter(self, relay: Relay | None) -> None:
+        """Until every server that a request could reach holds the same, and none is paused."""
+        while not self._is_closed:
+            if relay:
+                await relay.wait_until_open()
+            clients = relay.clients if relay else self._peers()
+            if len({client.adapter for client in clients}) == 1 and not any(c.holds for c in clients):
+                return
+            await asyncio.sleep(RETRY_S)
+        raise EngineLost(f"The engine at {self.public.url} was closed")
 
     def _submit(self, body: GenerateBody, affinity: Affinity | None) -> asyncio.Task[bytes]:
         ids, vocab_size = body.input_ids or [], self._terms.model.architecture.vocab_size
@@ -199,9 +233,14 @@ class SglangClient(HttpEngine):
 
     async def _ask(self, body: GenerateBody, affinity: Affinity | None, relay: Relay | None) -> bytes:
         reading = await self._terms.eyes.read(body) if self._terms.eyes else None
+        if self._terms.lora:
+            await self._wait_for_one_adapter(relay)
         payload, context, clients = to_sglang(body), None, relay.clients if relay else [self]
         if reading:
             show(payload, body, reading, self._terms.placeholders)
+        adapted = None
+        if clients and clients[0].adapter:
+            payload["lora_path"], adapted = clients[0].adapter, clients[0].version
         if self._terms.rollout.kv_on_update == "keep":
             # The cache outlives updates, so each version has a part of its own, which later turns return to.
             newest = min(client.version or 0 for client in clients)
@@ -212,10 +251,7 @@ class SglangClient(HttpEngine):
         if affinity and (ranks := min(client.data_ranks for client in clients)) > 1:
             rank = payload["routed_dp_rank"] = affinity.group % ranks
 
-        if relay and affinity:
-            content = await relay.generate(payload, f"{affinity.engine}-{affinity.group}")
-        else:
-            content = await self.public.call("/generate", payload)
+        content = await self._send(payload, affinity, relay)
         with self.public.reading("reply to /generate"):
             try:
                 reply = from_json(content)
@@ -224,9 +260,22 @@ class SglangClient(HttpEngine):
                 self._undo_own_stop(reply, body)
                 if reading:
                     check_shown(reply, body, reading)
-                return from_sglang(reply, body, self._terms, context)
+                return from_sglang(reply, body, self._terms, context, adapted)
             except (LookupError, TypeError) as error:
                 raise ValueError(f"it lacks a field: {error}") from error
+
+    async def _send(self, payload: Json, affinity: Affinity | None, relay: Relay | None) -> bytes:
+        self._under_way += 1
+        try:
+            if relay and affinity:
+                return await relay.generate(payload, f"{affinity.engine}-{affinity.group}")
+            return await self.public.call("/generate", payload)
+        except ValueError as error:
+            if "lora_path" in payload and payload["lora_path"] in str(error):
+                raise EngineLost(f"it no longer holds the run's adapter: {error}") from error
+            raise
+        finally:
+            self._under_way -= 1
 
     def _undo_own_stop(self, reply: Json, body: GenerateBody) -> None:
         params, meta = body.sampling_params, reply["meta_info"]

@@ -67,9 +67,12 @@ def check_shown(reply: Json, body: GenerateBody, reading: Reading) -> None:
                 entry[:2] = {token: logprob for logprob, token, *_ in asked}[ours], ours
 
 
-def from_sglang(reply: Json, body: GenerateBody, terms: Terms, context: int | None) -> bytes:
+def from_sglang(
+    reply: Json, body: GenerateBody, terms: Terms, context: int | None, adapted: int | None
+) -> bytes:
     """`context` is the oldest version in the cache that the request used, or None if that is never stale.
 
+    `adapted` is the version of the adapter that it named, if any, for SGLang labels only the base.
     Raises EngineLost for a token that our weights did not draw.
     """
     meta, tokens = reply["meta_info"], reply["output_ids"]
@@ -90,6 +93,8 @@ def from_sglang(reply: Json, body: GenerateBody, terms: Terms, context: int | No
                 entry[1] = token
     spans = meta["weight_versions"] if tokens else []
     versions = [_version_of(span["version"], labels) for span in spans]
+    if adapted is not None:
+        versions = [adapted] * len(spans)
     contexts = versions if context is None else [min(context, version) for version in versions]
     for key, numbers in [("weight_versions", versions), ("context_versions", contexts)]:
         meta[key] = [span | {"version": str(number)} for span, number in zip(spans, numbers, strict=True)]

@@ -74,6 +74,7 @@ class Gateway:
         self._probing: asyncio.Future[None] | None = None
         self._restarts = self._setbacks = 0
         """Since it last answered a request."""
+        self._passes_adapters = False
 
     @property
     def clients(self) -> list[SglangClient]:
@@ -95,12 +96,9 @@ class Gateway:
         await self._changes.until(lambda: self._wanted and self._open_to == self._wanted.keys())
 
     async def generate(self, payload: Json, key: str) -> bytes:
-        connection = self._connection
-        assert connection
-        call = connection.start("/generate", payload, {"X-SMG-Routing-Key": key})
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
-        reply = await connection.result(call)
+        if "lora_path" in payload and not self._passes_adapters:
+            await self._try_an_unknown_adapter(key)
+        reply = await self._post(payload, key)
         self._restarts = self._setbacks = 0
         return reply
 
@@ -122,6 +120,26 @@ class Gateway:
             reason, _ = await self._serve()
         fate = f"was restarted {_MAX_FAILURES} times in vain" if has_served else "did not start"
         raise self._fail(f"{fate}: {reason}")
+
+    async def _post(self, payload: Json, key: str) -> bytes:
+        connection = self._connection
+        assert connection
+        call = connection.start("/generate", payload, {"X-SMG-Routing-Key": key})
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        return await connection.result(call)
+
+    async def _try_an_unknown_adapter(self, key: str) -> None:
+        """No reply tells its adapter, so only a server's refusal shows that the name reaches it."""
+        name = self._terms.labels.pending
+        try:
+            await self._post(
+                {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "lora_path": name}, key
+            )
+        except ValueError as error:
+            self._passes_adapters = name in str(error)
+        if not self._passes_adapters:
+            raise RunError("A request's adapter did not reach the server.")
 
     def _fail(self, how: str) -> RunError:
         self._changes.fail(error := RunError(f"The router of sglang.router_command {how}. See {self._log}"))

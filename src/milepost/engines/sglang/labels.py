@@ -20,6 +20,8 @@ class Labels:
         self._adopted: set[str] = set()
         self.pending = f"{self._prefix}pending"
         """For a server whose first update has begun."""
+        self.probe = f"{self._prefix}probe"
+        """For an adapter that a server is tried with."""
 
     def of(self, version: int) -> str:
         return f"{self._prefix}{version}"
@@ -36,11 +38,16 @@ class Labels:
 
     def is_anothers(self, label: str) -> bool:
         """Whether another run gave it, or another fleet of this one."""
-        return label.startswith(_MARK) and not label.startswith(self._prefix)
+        return is_label(label) and not label.startswith(self._prefix)
 
     def is_kin(self, label: str) -> bool:
         """Whether a run gave it that started from the same model."""
         return label.startswith(self._family)
+
+
+def is_label(name: str) -> bool:
+    """Of any run."""
+    return name.startswith(_MARK)
 
 
 def lineage_of(weights: Mapping[str, Tensor], dtype: torch.dtype) -> str:

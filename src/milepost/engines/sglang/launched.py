@@ -11,6 +11,7 @@ from milepost.engines.http.client import url_of
 from milepost.engines.protocol import EngineLost
 from milepost.engines.sglang.client import Relay, SglangClient
 from milepost.engines.sglang.entry import Command
+from milepost.engines.sglang.lora.suitability import adapter_options
 from milepost.engines.sglang.mixtures import ROUTES_OPTION, SEPARATE_SHARED_OPTION
 from milepost.engines.sglang.proof import Prover
 from milepost.engines.sglang.server import SglangServer
@@ -47,6 +48,7 @@ def server_options(config: SglangConfig, terms: Terms, on_gpus: bool, cache_toke
         SEPARATE_SHARED_OPTION: has_shared_experts and "enforce-shared-experts-fusion" not in config.options,
     }
     words += terms.eyes.options if terms.eyes else []
+    words += adapter_options(terms.lora, on_gpus) if terms.lora else []
     return [*words, *(f"--{name}" for name, is_on in switches.items() if is_on), *config.args]
 
 

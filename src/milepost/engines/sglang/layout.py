@@ -11,8 +11,8 @@ from torch import Tensor
 from milepost.models import Mixture
 from milepost.models.architecture import DecoderMixture, dtype_of
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_FUSED_INTO = {part: whole for whole, parts in _FUSED.items() for part in parts}
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
 _GATES_AND_UPS, _DOWNS = "experts.w13_weight", "experts.w2_weight"
 _VOCAB_MULTIPLE = 64
 
@@ -49,8 +49,8 @@ def parameters_of(names: Iterable[str], mixture: Mixture | None = None) -> list[
     taken = {source for parameter in parameters for source in parameter.sources}
     for name in set(names) - taken:
         *path, module, leaf = name.split(".")
-        whole = _FUSED_INTO.get(module, module)
-        own, *sources = (".".join([*path, part, leaf]) for part in (whole, *_FUSED.get(whole, [whole])))
+        whole = FUSED_INTO.get(module, module)
+        own, *sources = (".".join([*path, part, leaf]) for part in (whole, *FUSED.get(whole, [whole])))
         parameters.add(Parameter(own, tuple(sources), dtype_of(name, torch.bfloat16) == torch.float32))
     return sorted(parameters)
 

@@ -1,4 +1,4 @@
-"""An SGLang server in a fleet: its health, and the three ways in which it takes weights."""
+"""An SGLang server in a fleet: its health, and the ways in which it takes weights or an adapter."""
 
 import asyncio
 import secrets
@@ -17,6 +17,10 @@ from milepost.engines.router import Room
 from milepost.engines.sglang import mirror
 from milepost.engines.sglang.client import Relay, SglangClient
 from milepost.engines.sglang.dialect import Json
+from milepost.engines.sglang.lora import folders
+from milepost.engines.sglang.lora.layout import AdapterLayout
+from milepost.engines.sglang.lora.loader import replace_adapter, unload_adapters
+from milepost.engines.sglang.lora.trial import fault_in_adapting
 from milepost.engines.sglang.proof import Prover
 from milepost.engines.sglang.suitability import faults
 from milepost.engines.sglang.terms import Terms
@@ -44,7 +48,7 @@ class SglangServer(WatchedEngine):
     members: int
 
     def __init__(self, terms: Terms, relay: Relay | None, slot: Slot, threads: int, log: Path) -> None:
-        """The mirror for `disk-delta` runs in `slot`."""
+        """The mirror, for `disk-delta` and for adapters, runs in `slot`."""
         super().__init__(terms.rollout.engine_timeout_s)
         self._terms, self._relay, self._slot, self._threads, self._log = terms, relay, slot, threads, log
         self._has_started = asyncio.Event()
@@ -127,9 +131,13 @@ class SglangServer(WatchedEngine):
         return await self._go_on(version, partial(self._terms.trainer.digests, version, source))
 
     async def take_folder(self, version: int, folder: Path) -> float:
+        if self._terms.lora:
+            return await self._take_adapter(version, folders.from_snapshot, folder)
         return await self._load(version, folder, witness_of(await asyncio.to_thread(map_folder, folder)))
 
     async def take_delta(self, version: int, folder: Path) -> float:
+        if self._terms.lora:
+            return await self._take_adapter(version, folders.from_delta, folder, version)
         advancing = self._call_mirror(mirror.advance, folder, version)
         mirrored = await self.within(advancing, "had no delta applied", self._update_timeout_s)
         return await self._load(version, mirrored, partial(self._call_mirror, mirror.digests))
@@ -145,6 +153,8 @@ class SglangServer(WatchedEngine):
         self.members, self.client.data_ranks = info.tp_size, info.parallelism.caches
         self._prover = Prover(self.client.connection, info, self._terms)
         await self._check_model(self._prover)
+        if self._terms.lora:
+            await self._try_adapting(self._terms.lora)
         await self._try_drawing()
         sessions = sum(rank.effective_max_running_requests_per_dp for rank in info.internal_states)
         tokens = info.max_total_num_tokens * info.parallelism.caches
@@ -166,11 +176,28 @@ class SglangServer(WatchedEngine):
                 raise self._refusal(fault)
         self._has_been_tried = True
 
+    async def _try_adapting(self, layout: AdapterLayout) -> None:
+        trial = fault_in_adapting(self.client, self._load_probe, layout, self._terms.shape)
+        if fault := await self._order(trial, "did not answer under an adapter", START_TIMEOUT_S):
+            raise self._refusal(fault)
+        await self._order(unload_adapters(self.client), "did not unload an adapter")
+
+    async def _load_probe(self, matrices: Sequence[str]) -> None:
+        name, self._has_taken_weights = self._terms.labels.probe, True
+        folder = await self._call_mirror(folders.as_probe, self._terms.lora, name, matrices)
+        try:
+            await replace_adapter(self.client, name, folder)
+        except ValueError as error:
+            raise self._refusal(
+                f"did not load an adapter like the run's. {error}\nIt must be able to read {folder}. "
+                "If it cannot, set TMPDIR to a folder that it sees at the same path and as the same user."
+            ) from error
+
     def _refusal(self, fault: str) -> InputError:
         return InputError(f"The SGLang server at {self.client.public.url} {fault}")
 
     async def _launch_mirror(self) -> None:
-        if self._terms.transport == "disk-delta":
+        if self._terms.transport == "disk-delta" or self._terms.lora:
             model = ModelConfig(path=self._terms.model.name, trust_remote_code=self._terms.model.trusts_code)
             launch = Launch(
                 f"{mirror.__name__}:serve_mirror",
@@ -219,6 +246,14 @@ class SglangServer(WatchedEngine):
         await self._read_folder(folder)
         return await self._go_on(version, witness)
 
+    async def _take_adapter(self, version: int, write: Callable[..., Path], *source: object) -> float:
+        name = self._terms.labels.of(version)
+        writing = self._call_mirror(write, self._terms.lora, name, *source)
+        folder = await self.within(writing, "had no adapter written")
+        await self._stop()
+        await self._order(replace_adapter(self.client, name, folder), "was reading the adapter")
+        return await self._resume(version)
+
     async def _read_folder(self, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": False}
         reading = self.client.connection.call("/update_weights_from_disk", body)
@@ -227,8 +262,11 @@ class SglangServer(WatchedEngine):
     async def _stop(self) -> None:
         self._stopped_at, keeps = time.perf_counter(), self._terms.rollout.kv_on_update == "keep"
         await self._order(self.client.hold("update", "in_place" if keeps else "retract"), "did not pause")
+        await self._claim(self._terms.labels.pending)
+
+    async def _claim(self, label: str) -> None:
         if self._foreign_label is not None:
-            await self._relabel(self._terms.labels.pending)
+            await self._relabel(label)
             self._foreign_label = None
 
     async def _go_on(self, version: int, witness: Witness) -> float:
@@ -238,6 +276,9 @@ class SglangServer(WatchedEngine):
         if self._terms.rollout.kv_on_update == "recompute":
             await self._order(self._flush(), "did not empty its cache")
         await self._relabel(self._terms.labels.of(version))
+        return await self._resume(version)
+
+    async def _resume(self, version: int) -> float:
         self.client.version, self._has_taken_weights = version, True
         await self._order(self.client.release("update"), "did not go on")
         paused_s = time.perf_counter() - self._stopped_at

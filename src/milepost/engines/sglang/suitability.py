@@ -4,22 +4,26 @@ from collections.abc import Iterator
 
 from milepost.config import MAX_KEPT_TOKENS, RolloutConfig
 from milepost.config.sglang import UNSOUND_OPTIONS, Parallelism
+from milepost.engines.sglang.lora.suitability import adapter_faults
 from milepost.engines.sglang.mixtures import route_faults
 from milepost.engines.sglang.terms import Terms
 from milepost.engines.sglang.wire import ServerInfo
-from milepost.weights import TransportName
 
 _WITHOUT_DRAFT_MODEL = (None, "NGRAM", "UNO")
 _WITH_KEPT_SETS = (None, "DFLASH", "DSPARK")
 _MAX_STOP_STRINGS = 32
 
 
-def conflicts(
-    sizes: Parallelism, speculation: str | None, rollout: RolloutConfig, transport: TransportName | None
-) -> Iterator[str]:
+def conflicts(sizes: Parallelism, speculation: str | None, terms: Terms) -> Iterator[str]:
     """Each continues a sentence about the server, and ends with the remedy."""
-    speculation = speculation and speculation.upper()
+    speculation, rollout = speculation and speculation.upper(), terms.rollout
+    transport = terms.transport if terms.replaces_weights else None
     has_draft, joins_groups = speculation not in _WITHOUT_DRAFT_MODEL, sizes.takes_broadcasts
+    if terms.lora and sizes.caches > 1:
+        yield (
+            "has --dp-size or --attn-dp-size, with which SGLang cannot change adapters as a run needs. "
+            "Use several servers in their place."
+        )
     if transport and has_draft and not joins_groups:
         yield (
             "has both a draft model and --dp-size or --pp-size, and SGLang cannot update such a server "
@@ -47,7 +51,9 @@ def conflicts(
 def faults(info: ServerInfo, terms: Terms) -> Iterator[str]:
     """Like `conflicts`, and with what only a running server can tell."""
     rollout = terms.rollout
-    yield from conflicts(info.parallelism, info.speculative_algorithm, rollout, terms.transport)
+    yield from conflicts(info.parallelism, info.speculative_algorithm, terms)
+    if terms.lora:
+        yield from adapter_faults(info, terms.lora, terms.shape)
     if terms.records_routes:
         yield from route_faults(info)
     for option, harm in UNSOUND_OPTIONS.items():

@@ -12,6 +12,7 @@ import torch
 from milepost.config import RolloutConfig
 from milepost.engines.sglang.images import eyes_of
 from milepost.engines.sglang.labels import Labels, lineage_of
+from milepost.engines.sglang.lora.layout import AdapterLayout
 from milepost.engines.sglang.witnesses import TrainerWitness
 from milepost.models import Pretrained
 from milepost.weights import TransportName
@@ -46,6 +47,7 @@ class Terms:
         warn: Callable[[str], None],
         records_routes: bool = False,
         expects_images: bool = False,
+        lora: AdapterLayout | None = None,
     ) -> None:
         self.model, self.dtype, self.rollout, self.transport, self.keys = (
             model,
@@ -55,6 +57,11 @@ class Terms:
             keys,
         )
         self.records_routes = records_routes
+        self.lora = lora
+        """With one, the servers' own weights stay `model.path`, and each version is an adapter."""
+        self.replaces_weights = bool(transport) and not lora
+        self.pauses_abort = records_routes or bool(lora)
+        """Whether a pause ends the requests under way, which are then carried on by new ones."""
         self.eyes, self.expects_images = eyes_of(model.architecture), expects_images
         """Whether the data has any. A tool may bring some all the same."""
         self.placeholders = self.eyes.vision.placeholders if self.eyes else ()

@@ -46,6 +46,11 @@ class Mirror:
         return self._folder
 
     @property
+    def scratch(self) -> Path:
+        """For files that are made from the weights. It is removed with them."""
+        return self._scratch.path
+
+    @property
     def pieces(self) -> Sequence[Piece]:
         return self._verified().pieces
 
