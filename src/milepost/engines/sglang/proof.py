@@ -38,7 +38,7 @@ class Prover:
         if self._knows_layout:
             self._expect_layout(info)
         if info.pp_size > 1:
-            terms.warn_once(
+            self._warn_of_a_gap(
                 "SGLang tells the checksums of its first pipeline stage alone, so updates to the others are "
                 "not proved. Watch logprob_gap."
             )
@@ -49,7 +49,7 @@ class Prover:
 
     def weaken(self, reason: str) -> None:
         self.is_exact = False
-        self._terms.warn_once(
+        self._warn_of_a_gap(
             f"SGLang's layout of the weights cannot be reproduced, because {reason}. After an update, only "
             "the norms are compared bit for bit, and other weights are checked to have changed. "
             "Watch logprob_gap."
@@ -87,6 +87,11 @@ class Prover:
         # A server most likely held version 0 already, so a skipped tensor would not have shown.
         self.proofs, self._last_seen = self.proofs + (version > 0), seen
 
+    def _warn_of_a_gap(self, in_updates: str) -> None:
+        """Under an adapter, the weights are compared once, and never updated."""
+        at_start = "Only some of SGLang's weights can be compared with model.path. Watch logprob_gap."
+        self._terms.warn_once(at_start if self._terms.lora else in_updates)
+
     def _expect_layout(self, info: ServerInfo) -> None:
         shape, ranks = self._terms.shape, info.tp_size
         self._parameters = parameters_of(self._terms.starting_weights, shape.mixture)
@@ -111,7 +116,7 @@ class Prover:
             raise ValueError(f"The engine at {self._admin.url} holds none of the weights that it should")
         trained = [name for name in theirs if not name.startswith(_TOWERS)]
         if len(self._parameters) < len(trained):
-            self._terms.warn_once(
+            self._warn_of_a_gap(
                 f"After an update, {len(self._parameters)} of SGLang's {len(trained)} tensors are compared "
                 "bit for bit. It holds the others in forms of its own. Watch logprob_gap."
             )
