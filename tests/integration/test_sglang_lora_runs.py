@@ -8,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 
 import milepost
 from milepost.checkpoints import export_run
+from milepost.observe import Progress
 from tests.engines.sglang.test_images import SETTINGS, config_with_images, save_released
 from tests.integration.test_sglang_runs import assert_on_policy, processes_with
 from tests.loop.test_lora import largest_gap
@@ -38,6 +39,15 @@ def _environment(monkeypatch):
     require_isolation()
     for name, value in (ENVIRONMENT | KEY_VARIABLES | TWO_RANKS).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(autouse=True)
+def _no_server_fails(monkeypatch):
+    """A run would replace it, and end well."""
+    warnings = []
+    monkeypatch.setattr(Progress, "warn", lambda _, warning: warnings.append(warning))
+    yield
+    assert not [warning for warning in warnings if "restarted" in warning or "refused" in warning]
 
 
 @pytest.fixture
@@ -141,6 +151,16 @@ def test_a_parallel_server_takes_the_adapter(tmp_path, option):
         write_config(tmp_path, model, PROMPTS), *LAUNCHED, f"sglang.args={json.dumps([*ARGS, option])}"
     )
     assert_follows_the_adapter(run, 3)
+
+
+@pytest.mark.long
+def test_in_bf16_the_gap_does_not_grow_with_the_adapter(config):
+    run = train(config, *LAUNCHED, "model.precision=bf16")
+    largest_logprob_gap(run)
+    first, _, last = run.column("logprob_gap/mean")
+    print(f"The mean gap: {first:.4f} with no adapter, and {last:.4f} at the last step")
+    assert last < 2 * first
+    assert largest_gap(load_reference(shared_model()), run.samples(3)) > 5 * run.column("logprob_gap/max")[-1]
 
 
 @pytest.mark.long

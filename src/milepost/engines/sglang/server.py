@@ -252,6 +252,7 @@ class SglangServer(WatchedEngine):
         folder = await self.within(writing, "had no adapter written")
         await self._stop()
         await self._order(replace_adapter(self.client, name, folder), "was reading the adapter")
+        await self._order(self._flush(), "did not empty its cache")  # No request can match it any more.
         return await self._resume(version)
 
     async def _read_folder(self, folder: Path) -> None:
