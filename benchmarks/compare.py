@@ -44,7 +44,7 @@ def compare(config, overrides, folder, peer_steps, peer_variants):
         peer = json.loads((folder / "peer.json").read_text())
         lines += [_describe(name, peer, took), f"  Milepost is {_steady(peer) / _steady(steps):.2f}x as fast"]
 
-    print("", describe_machine(run, peers=["trl"]), *lines, sep="\n")
+    print("", describe_machine(run, peers=["trl"] * bool(peer_steps)), *lines, sep="\n")
 
 
 def read_metrics(run):

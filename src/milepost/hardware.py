@@ -37,7 +37,7 @@ def choose_device(config: ModelConfig) -> torch.device:
 
 def make_current(device: torch.device) -> None:
     """Each thread has its own current GPU, on which kernels are launched."""
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
 
 

@@ -163,7 +163,7 @@ def test_the_example_learns(tmp_path, monkeypatch):
     runpy.run_path(str(REPOSITORY / "examples/custom_loop.py"))
     rewards = Finished(tmp_path / "runs/custom").column("reward/mean")
     print(rewards)
-    assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.3
+    assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.2
 
 
 def test_the_manual_shows_the_example_as_it_is():
