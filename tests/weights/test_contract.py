@@ -217,7 +217,7 @@ def test_an_fp32_buffer_among_bf16_weights_keeps_its_bits(name, tiny, weights, t
     async def scenario():
         async with local_engines(tiny) as [engine], opened(name, tmp_path) as transport:
             own, sent = with_extras(engine.decoder.named_weights(), 0.0), with_extras(weights, 1.001)
-            engine.decoder.named_weights = lambda: own
+            engine.decoder.named_weights = engine.decoder.published_weights = lambda: own
             await update(transport, 1, LocalSource(sent.items()), [engine])
             assert engine.holds(sent)
             assert own["router.bias"][0] == torch.tensor(1.001)
