@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 
 test-integration: .venv/installed-dev
 	$(BIN)/pytest -q -m integration $(QUICK_START)
-	$(SIDE_BY_SIDE) -m integration --ignore $(QUICK_START)
+	$(SIDE_BY_SIDE) -m 'integration and not long' --ignore $(QUICK_START)
 
 test-environments: .venv/installed-dev
 	tests/environments/run

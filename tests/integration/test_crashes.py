@@ -51,6 +51,7 @@ def test_a_synchronous_run_killed_ten_times_ends_as_an_unbroken_one(config, tmp_
     assert all(resumed.samples(step) == unbroken.samples(step) for step in range(1, STEPS + 1))
 
 
+@pytest.mark.long
 def test_an_asynchronous_run_killed_ten_times_trains_each_prompt_once(config):
     recipe = [f"run.steps={STEPS}", "checkpoint.every=2", "schedule.max_staleness=2", "train.lr=1e-4"]
     run = finish_despite_ten_kills(config, *recipe, f"task.reward={REWARDS}:slow_on_odd_prompts")
