@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from contextlib import AsyncExitStack
 
 import pytest
 import tomli_w
@@ -10,7 +11,10 @@ import milepost
 from milepost import InputError, RunError
 from milepost.assembly import evaluate_model
 from milepost.config import load_config
+from milepost.config.distill import TEACHER_TOKEN_VARIABLE
+from milepost.runtime.threads import LoopThread
 from milepost.teachers import LocalTeacher
+from tests.engines.http.served import TOKEN, served
 from tests.support.models import save_model
 from tests.support.runs import PROMPTS, REWARDS, Finished, same_weights, two_ranks, write_config, write_lines
 from tests.support.scripted import save_chat_model
@@ -98,6 +102,24 @@ def test_a_run_that_loses_its_teacher_is_saved_and_resumes_exactly(config, tmp_p
             milepost.train(config, settings)
     assert (tmp_path / "run/checkpoints/step-000002").exists()
     assert same_weights(Finished(milepost.train(config, settings)), whole)
+
+
+def test_a_served_teacher_trains_as_a_local_one_and_a_silent_one_is_given_up_on(
+    config, wise, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(TEACHER_TOKEN_VARIABLE, TOKEN)
+    settings, serving = ["distill.over=union", "run.steps=1"], AsyncExitStack()
+    local = Finished(milepost.train(config, [*settings, f"run.dir={tmp_path / 'local'}"]))
+    with LoopThread("teacher") as thread:
+        server = thread.wait_for(serving.enter_async_context(served(wise)))
+        try:
+            settings.append(f"distill.teacher={server.url}")
+            assert same_weights(Finished(milepost.train(config, settings)), local)
+            thread.wait_for(server.engine.pause())
+            with pytest.raises(RunError, match=r"within distill\.timeout_s\. It has not answered"):
+                milepost.train(config, [*settings, "run.steps=2", "distill.timeout_s=3"])
+        finally:
+            thread.wait_for(serving.aclose())
 
 
 def test_a_teacher_with_two_ids_swapped_is_refused_and_other_end_tokens_warn(config, tmp_path, capsys):
