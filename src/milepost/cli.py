@@ -100,19 +100,26 @@ def export(
     merge: Annotated[
         str | None, typer.Option(metavar="fp32|bf16", help="Add an adapter to its base, in this precision.")
     ] = None,
+    packed: Annotated[bool, typer.Option("--packed", help="Quantise it as the run's engines did.")] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model folder, or as a PEFT adapter."""
     with _reporting_failures():
         if merge not in (None, "fp32", "bf16"):
             raise InputError(f"--merge is {merge!r}, but must be fp32 or bf16.")
+        if merge and packed:
+            raise InputError(
+                "--merge is for an adapter, and --packed for a whole model. Give one of the two."
+            )
         from milepost.checkpoints import export_run
         from milepost.hardware import DTYPES
 
         def warn(text: str) -> None:
             print_text(f"warning: {text}", sys.stderr)
 
-        step = export_run(run_dir, out, step, warn, DTYPES[merge] if merge else None, trust_remote_code)
+        step = export_run(
+            run_dir, out, step, warn, DTYPES[merge] if merge else None, trust_remote_code, packed
+        )
         print_text(f"The model of step {step} is in {out}", sys.stdout)
 
 
@@ -177,7 +184,13 @@ def serve(
     port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 30000,
     host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
     device: Device = "auto",
-    precision: Annotated[str, typer.Option(metavar="P", help="auto, bf16 or fp32.")] = "auto",
+    precision: Annotated[
+        str, typer.Option(metavar="P", help="auto, bf16, fp32, fp8, int4, mxfp8, mxfp4 or nvfp4.")
+    ] = "auto",
+    keep_bf16: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PART", help="Leave matrices with this in their names unquantised."),
+    ] = None,
     max_context_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="The longest prompt plus reply, if not the model's.")
     ] = None,
@@ -206,6 +219,7 @@ def serve(
                 "path": model,
                 "device": device,
                 "precision": precision,
+                "keep_bf16": keep_bf16 or (),
                 "trust_remote_code": trust_remote_code,
                 "image_args": _read_image_args(image_args),
             },

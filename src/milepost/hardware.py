@@ -42,9 +42,8 @@ def make_current(device: torch.device) -> None:
 
 
 def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
-    if config.precision == "auto":
-        return torch.bfloat16 if has_bf16(device.type) else torch.float32
-    return DTYPES[config.precision]
+    """Under a low precision, it is that of all but the quantised products."""
+    return DTYPES.get(config.precision, torch.bfloat16 if has_bf16(device.type) else torch.float32)
 
 
 @functools.cache

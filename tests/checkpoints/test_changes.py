@@ -25,11 +25,11 @@ FREE = {
 }
 FIXED = {
     "run": "seed",
-    "model": "path precision exact_logprobs trust_remote_code image_args",
+    "model": "path precision keep_bf16 exact_logprobs trust_remote_code image_args",
     "data": "path prompt_key label_key image_key chat_template chat_template_args",
     "task": "reward group_reward agent source max_turns max_episode_tokens on_limit limit_penalty",
-    "rollout": "prompts_per_step samples_per_prompt max_new_tokens max_context_tokens temperature top_p "
-    "top_k stop_tokens stop_strings kv_on_update replay",
+    "rollout": "precision prompts_per_step samples_per_prompt max_new_tokens max_context_tokens temperature "
+    "top_p top_k stop_tokens stop_strings kv_on_update replay",
     "schedule": "max_staleness on_stale replace_flat_groups buffer",
     "algorithm": "name advantage scale_advantages loss average clip_low clip_high kl_coef kl_estimator "
     "entropy_coef length_penalty length_penalty_share correction correction_limit "

@@ -13,8 +13,7 @@ from milepost import InputError
 from milepost.checkpoints import export_run
 from milepost.cli import app
 from milepost.config import load_config
-from milepost.trace import Span, Trace
-from tests.support.models import load_reference, reference_logprobs, sampled_span, save_model
+from tests.support.models import largest_gap, load_reference, save_model
 from tests.support.runs import PROMPTS, Finished, same_weights, two_ranks, write_config, write_lines
 
 LORA = ("lora.rank=4", "train.warmup_steps=2", "algorithm.kl_coef=0.1")
@@ -23,18 +22,6 @@ LORA = ("lora.rank=4", "train.warmup_steps=2", "algorithm.kl_coef=0.1")
 @pytest.fixture(scope="module")
 def three(train):
     return train(*LORA, "run.steps=3", "checkpoint.every=1")
-
-
-@torch.no_grad()
-def largest_gap(model, lines):
-    """From what an engine recorded, for samples of one turn."""
-    gaps = []
-    for line in lines:
-        first = line["loss_mask"].index(1)
-        prompt = Span(torch.tensor(line["tokens"][:first]).int().numpy())
-        logprobs = reference_logprobs(model, [Trace((sampled_span(line["tokens"][first:], prompt),))])
-        gaps.append((logprobs - torch.tensor(line["logprobs"][first:])).abs().max().item())
-    return max(gaps)
 
 
 def test_peft_and_a_merged_model_are_what_the_engine_sampled_from(three, tiny, tmp_path):

@@ -7,13 +7,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from milepost.config import RolloutConfig, TrainConfig
+from milepost.config import ModelConfig, RolloutConfig, TrainConfig
 from milepost.engines import Request, Sampling
 from milepost.engines.native import NativeEngine
 from milepost.kernels import Segments, select_kernels
 from milepost.models import Pretrained
 from milepost.models.lora.targets import adapted
 from milepost.models.model import as_preferred
+from milepost.models.quantisation.selection import quantised
 from milepost.trace import Sampled, Span, Trace
 from milepost.trainers import DeviceTrainer, SavedState
 
@@ -84,16 +85,11 @@ def load_reference(folder, device=CPU, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
 
 
-def load_decoder(folder, device=CPU, dtype=torch.float32, frozen_as=None, lora=None):
+def load_decoder(folder, device=CPU, dtype=torch.float32, frozen_as=None, lora=None, **settings):
     pretrained = Pretrained(str(folder))
-    return pretrained.build(
-        adapted(pretrained, pretrained.architecture, lora),
-        select_kernels(device),
-        dtype,
-        device,
-        True,
-        frozen_as,
-    )
+    shape = adapted(pretrained, pretrained.architecture, lora)
+    shape = quantised(pretrained, shape, ModelConfig(path=str(folder), **settings), None)
+    return pretrained.build(shape, select_kernels(device), dtype, device, True, frozen_as)
 
 
 @torch.no_grad()
@@ -106,10 +102,16 @@ def all_logits(model, tokens, route=as_preferred):
     return model.kernels.product(hidden, model.head)
 
 
-def make_trainer(folder, device=CPU, dtype=torch.float32, keep_reference=False, lora=None, **settings):
+def make_trainer(
+    folder, device=CPU, dtype=torch.float32, keep_reference=False, lora=None, precision="auto", **settings
+):
     config = TrainConfig(**{"warmup_steps": 0} | settings)
     masters = load_decoder(
-        folder, device, frozen_as=dtype if config.freeze_experts or lora else None, lora=lora
+        folder,
+        device,
+        frozen_as=dtype if config.freeze_experts or lora else None,
+        lora=lora,
+        precision=precision,
     )
     return DeviceTrainer(masters, dtype, config, 100, keep_reference)
 
@@ -170,6 +172,18 @@ def reference_logprobs(model, traces):
         logits = model(ids[None, :-1], logits_to_keep=count).logits[0].float() / sampled.temperature
         logprobs.append(logits.log_softmax(-1).gather(1, ids[-count:, None])[:, 0])
     return torch.cat(logprobs).cpu()
+
+
+@torch.no_grad()
+def largest_gap(model, lines):
+    """From what an engine recorded, for samples of one turn."""
+    gaps = []
+    for line in lines:
+        first = line["loss_mask"].index(1)
+        prompt = Span(torch.tensor(line["tokens"][:first]).int().numpy())
+        logprobs = reference_logprobs(model, [Trace((sampled_span(line["tokens"][first:], prompt),))])
+        gaps.append((logprobs - torch.tensor(line["logprobs"][first:])).abs().max().item())
+    return max(gaps)
 
 
 def weighted_loss(scores, inputs):

@@ -32,10 +32,12 @@ def share_engine(plans: Sequence[Plan], base: Model) -> list[Fleet | None]:
     config, inputs, layout = sampling[0].config, sampling[0].inputs, sampling[0].layout
     context = max(plan.inputs.architecture.context_tokens for plan in sampling)
     shape = dataclasses.replace(inputs.architecture, context_tokens=context)
-    weights = len(plans) * 2 * engine_bytes(config, inputs, layout)  # As they are sent, and stacked.
+    # Each adapter is held as it is sent, and stacked.
+    further_factors = (2 * len(plans) - 1) * shape.adapter_parameters * layout.dtype.itemsize
+    weights = engine_bytes(config, inputs, layout) + further_factors
     (cache_bytes,) = layout.cache_bytes(weights, pass_bytes(shape, layout.device)).values()
     settings = fit_settings(config.rollout, shape, layout.dtype, cache_bytes, sum(demands))
-    model = inputs.pretrained.build_on(base, shape, layout.dtype)
+    model = inputs.pretrained.build_on(base, shape, layout.dtype).for_engine()
     engine = NativeEngine(model, settings, inputs.pretrained.decode, adapters=len(plans))
 
     def fleet(number: int, share: float) -> Fleet:

@@ -15,6 +15,7 @@ from milepost.data.row import is_empty
 from milepost.engines.fleet import Fleet
 from milepost.models.general.architecture import describe_path
 from milepost.models.lora.targets import describe_adapter
+from milepost.models.quantisation.selection import describe_quantisation
 from milepost.models.vision.processor import ImageProcessor
 from milepost.runtime.workers import Place, Slot
 from milepost.trainers import Trainer
@@ -34,6 +35,7 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
         config.is_supervised and _describe_unread([inputs.datasets[file] for file in config.training_files]),
         config.distill and _describe_distillation(config.distill),
         describe_path(inputs.architecture),
+        describe_quantisation(inputs.architecture),
         describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
         site.transport
         and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}.",

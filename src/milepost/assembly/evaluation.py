@@ -112,14 +112,16 @@ def evaluate_model(config: Config) -> list[Result]:
 
         def load_model() -> Model:
             kernels = select_kernels(layout.device, exact=config.model.exact_logprobs)
-            return inputs.pretrained.build(inputs.architecture, kernels, layout.dtype, layout.device)
+            return inputs.pretrained.build_for_engine(
+                inputs.architecture, kernels, layout.dtype, layout.device
+            )
 
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         builder = FleetBuilder(
             config,
             inputs,
             layout.dtype,
-            layout.cache_bytes(inputs.architecture.parameters * layout.dtype.itemsize, rank_bytes=0),
+            layout.cache_bytes(inputs.architecture.engine_bytes(layout.dtype), rank_bytes=0),
             stack.enter_context(layout.sharing_cores()),
             load_model,
             scratch,

@@ -14,6 +14,7 @@ from milepost.engines import Sampling
 from milepost.errors import InputError
 from milepost.models import Pretrained
 from milepost.models.lora.targets import adapted
+from milepost.models.quantisation.selection import quantised
 from milepost.models.vision.processor import ImageProcessor
 from milepost.observe import Progress
 from milepost.observe.text import json_line
@@ -38,6 +39,11 @@ class Inputs:
     ) -> None:
         self.datasets = datasets
         self.pretrained = pretrained = Pretrained.of(config.model)
+        if pretrained.is_fp8 and config.rollout.backend == "sglang":
+            raise InputError(
+                f"model.path: {config.model.path} is in FP8, in which Milepost cannot prove what an SGLang "
+                'server holds. Use its bf16 release, or set rollout.backend to "native".'
+            )
         self.sampling, limit = (
             _sampling(config.rollout, pretrained, config.train.replay_routing),
             pretrained.context_limit(config.rollout.max_context_tokens),
@@ -65,7 +71,8 @@ class Inputs:
                 variables = own.data.chat_template_args if own.data.chat_template else None
                 codecs[file.dataset] = Codec(tokenizer, variables, self.sampling.stop_tokens, vision)
         shape = dataclasses.replace(pretrained.architecture, context_tokens=max(contexts))
-        self.architecture = adapted(pretrained, shape, config.lora, config.run.seed)
+        shape = adapted(pretrained, shape, config.lora, config.run.seed)
+        self.architecture = quantised(pretrained, shape, config.model, config.rollout.precision)
         self.policies = {
             name: Policy(codec, self.sampling, shape.context_tokens, shape.vocab_size)
             for name, codec in codecs.items()

@@ -32,11 +32,11 @@ def weight_bytes(inputs: Inputs, layout: Layout) -> int:
 
 
 def engine_bytes(config: Config, inputs: Inputs, layout: Layout) -> int:
-    """Of an engine's own weights. One in the trainer's process shares those that are frozen."""
-    shares = all(site.embedded for site in layout.sites)
+    """Of an engine's own weights. One in the trainer's process shares the frozen ones, unless it packs."""
+    shares = all(site.embedded for site in layout.sites) and not inputs.architecture.quantisation
     shared = frozen_parameters(inputs.architecture, config.train) if shares else 0
     tower = sum(weight.numel() for weight in inputs.pretrained.tower_weights.values())
-    return weight_bytes(inputs, layout) + (tower - shared) * layout.dtype.itemsize
+    return inputs.architecture.engine_bytes(layout.dtype) + (tower - shared) * layout.dtype.itemsize
 
 
 def check_trainers(plans: Sequence[Plan]) -> None:
@@ -116,6 +116,7 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
                 config.lora,
                 config.run.seed,
                 is_critic,
+                config.rollout.precision,
             )
             logs = plan.folder.logs / "critic" if is_critic else plan.folder.logs
             return stack.enter_context(ShardedTrainer(settings, shape, layout.trainer, threads, logs))

@@ -153,7 +153,8 @@ def _promises_no_gap(config: Config, inputs: Inputs) -> bool:
     has_one_decoder = (
         isinstance(inputs.architecture, DecoderArchitecture) and config.rollout.backend == "native"
     )
-    return config.model.exact_logprobs and has_one_decoder and config.rolls_out
+    rounds_alike = config.model.exact_logprobs and not config.rollout.precision
+    return rounds_alike and has_one_decoder and config.rolls_out
 
 
 def _model_of(trainer: Trainer) -> Model:
@@ -204,7 +205,7 @@ def _build_fleets(plan: Plan, trainer: Trainer, threads: int) -> tuple[Fleet, Fl
         layout.dtype,
         layout.cache_bytes(engine_bytes(config, inputs, layout), rank_bytes),
         threads,
-        lambda: _model_of(trainer).copy(),
+        lambda: _model_of(trainer).for_engine(),
         plan.folder.logs,
         plan.weights_dir,
         plan.progress.warn,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from milepost.checkpoints.adapter_export import SavedAdapter, merge_folder
 from milepost.checkpoints.checkpoint import Checkpoint, newest_intact
+from milepost.checkpoints.packed_export import Precisions, SavedPacked
 from milepost.errors import InputError
 from milepost.models.description import Description
 from milepost.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
@@ -47,7 +48,7 @@ class _SavedModel(NamedTuple):
 
 class _Opened(NamedTuple):
     step: int
-    saved: _SavedModel | SavedAdapter
+    saved: _SavedModel | SavedAdapter | SavedPacked
     newer_damage: list[str]
 
 
@@ -58,21 +59,27 @@ def export_run(
     warn: Callable[[str], None] = warnings.warn,
     merge_as: torch.dtype | None = None,
     trusts_code: bool = False,
+    packed: bool = False,
 ) -> int:
     """Exports `step`, or else the newest intact checkpoint, and returns its step. The run may be going."""
-    adapter = run_dir if holds_adapter(run_dir) or list_steps(run_dir / CHECKPOINTS) else run_dir / "final"
-    own_step = read_model_step(adapter) if merge_as and holds_adapter(adapter) else None
+    model = run_dir if holds_adapter(run_dir) or list_steps(run_dir / CHECKPOINTS) else run_dir / "final"
+    # Merging and packing need no master weights, and so no checkpoint.
+    own_step = read_model_step(model) if packed or (merge_as and holds_adapter(model)) else None
     if own_step is None and not read_marker(run_dir):
         runs = sorted(path.parent.name for path in run_dir.glob("*/run.json"))
         remedy = f"one of those in it: {', '.join(runs)}" if runs else "the folder that run.dir named"
         raise InputError(f"{run_dir} is not a Milepost run's folder. Give {remedy}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Export to a new one.")
-    if merge_as and own_step is not None:
+    precisions = Precisions.of(run_dir) if packed else None
+    if own_step is not None:
         if step not in (None, own_step):
-            raise InputError(f"{adapter} holds step {own_step}, not {step}.")
-        return _write(partial(merge_folder, adapter, merge_as, trusts_code, warn), own_step, out)
-    opened = _open_beside_a_live_run(run_dir.absolute(), step)
+            raise InputError(f"{model} holds step {own_step}, not {step}.")
+        if merge_as:
+            return _write(partial(merge_folder, model, merge_as, trusts_code, warn), own_step, out)
+        assert precisions
+        return _write(SavedPacked.of_folder(precisions, model).write, own_step, out)
+    opened = _open_beside_a_live_run(run_dir.absolute(), step, precisions)
     for sentence in opened.newer_damage:
         warn(sentence)
     write: Callable[[Path], None] = opened.saved.write
@@ -103,12 +110,12 @@ def _filling(out: Path) -> Iterator[Path]:
         staged.rmdir()
 
 
-def _open_beside_a_live_run(run_dir: Path, step: int | None) -> _Opened:
+def _open_beside_a_live_run(run_dir: Path, step: int | None, precisions: Precisions | None) -> _Opened:
     """A checkpoint that is retired while it is read looks damaged, or lacks files unnoticed: choose again."""
     while True:
         paths = _candidates(run_dir, step)
         try:
-            opened = _open(paths)
+            opened = _open(paths, precisions)
         except Exception:
             if all(path.exists() for path in paths.values()):
                 raise
@@ -128,9 +135,11 @@ def _candidates(run_dir: Path, step: int | None) -> dict[int, Path]:
     return paths if step is None else {step: paths[step]}
 
 
-def _open(paths: dict[int, Path]) -> _Opened:
+def _open(paths: dict[int, Path], precisions: Precisions | None) -> _Opened:
     checkpoint, damage = newest_intact(paths)
     if not checkpoint:
         raise InputError("\n  ".join(["There is nothing intact to export.", *damage]))
+    if precisions:
+        return _Opened(checkpoint.manifest.step, SavedPacked.of(precisions, checkpoint), damage)
     kind = SavedAdapter if holds_adapter(checkpoint.path) else _SavedModel
     return _Opened(checkpoint.manifest.step, kind.of(checkpoint), damage)

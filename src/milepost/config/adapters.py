@@ -14,6 +14,7 @@ _SHARED = (
     "run.dir",
     "model.*",
     "lora.*",
+    "rollout.precision",
     "rollout.max_running_requests",
     "rollout.kv_cache_tokens",
     "rollout.kv_on_update",

@@ -1,7 +1,7 @@
 """Every setting, by section. A component receives its own section and no other."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,6 +11,7 @@ from milepost.config.values import (
     DecayRate,
     Gpus,
     Location,
+    LowPrecision,
     Name,
     Section,
     Table,
@@ -39,14 +40,21 @@ class ModelConfig(Section):
     """A Hugging Face folder or hub name."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU when there is one."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """What the model computes in. `auto` is bf16 where the hardware has it. Master weights are fp32."""
+    precision: Literal["auto", "bf16", "fp32", LowPrecision] = "auto"
+    """What the model computes in: `bf16`, `fp32` or a [low precision](precision.md). `auto` is bf16 where the
+    hardware has it. Master weights are fp32."""
+    keep_bf16: Annotated[tuple[Name, ...], Converted] = ()
+    """Parts of names, such as `layers.0` or `down_proj`, whose matrices a low precision leaves alone."""
     exact_logprobs: bool = True
     """Make sampled and trained log-probabilities bit-equal, and samples independent of their batch."""
     trust_remote_code: bool = False
     """Run the Python files that come with the model, with all your rights. Some models need it."""
     image_args: Table = Field(default_factory=dict)
     """Settings for the model's image processor, such as `{ do_image_splitting = false }`."""
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.precision in get_args(LowPrecision)
 
 
 class DataConfig(Section):
@@ -133,6 +141,8 @@ class SandboxConfig(Section):
 class RolloutConfig(Section):
     backend: Literal["native", "sglang"] = "native"
     """Milepost's own engine, or SGLang servers as `[sglang]` describes them."""
+    precision: LowPrecision | None = None
+    """A [low precision](precision.md) for the engines alone. Their gap is measured and corrected."""
     prompts_per_step: int = Field(default=32, ge=1)
     """Groups in a step."""
     samples_per_prompt: int = Field(default=8, ge=1)

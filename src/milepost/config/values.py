@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tomli_w
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, Strict
@@ -49,6 +49,7 @@ Gpus = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Converted]
 Temperature = Annotated[float, AfterValidator(_check_temperature)]
 Words = Annotated[tuple[str, ...], Converted]
 Table = Annotated[dict[str, Any], AfterValidator(_check_table)]
+LowPrecision = Literal["fp8", "int4", "mxfp8", "mxfp4", "nvfp4"]
 DecayRate = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -206,6 +206,24 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _low_precision_can_be_served(self) -> Self:
+        model, rollout = self.model, self.rollout
+        if model.is_quantised and rollout.precision:
+            raise ValueError(
+                f'rollout.precision is for the engines alone, but model.precision is "{model.precision}", '
+                "which covers both them and the trainer. Set one of the two"
+            )
+        if rollout.precision and self.is_supervised:
+            raise ValueError('rollout.precision has no effect under "sft", which samples nothing. Remove it')
+        if (model.is_quantised or rollout.precision) and rollout.backend == "sglang":
+            raise ValueError(
+                f"{'rollout' if rollout.precision else 'model'}.precision is a low precision, in which "
+                "Milepost cannot prove what an SGLang server holds. "
+                'Remove it, or set rollout.backend to "native"'
+            )
+        return self
+
+    @model_validator(mode="after")
     def _replay_has_a_folder_of_its_own(self) -> Self:
         if self.rollout.replay == self.run.dir:
             raise ValueError("rollout.replay is this run's own folder. Set run.dir to a new one")

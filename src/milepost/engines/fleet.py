@@ -127,7 +127,7 @@ class EmbeddedFleet(Fleet):
     async def update_weights(self, version: int, source: Source) -> None:
         assert isinstance(source, LocalSource)
         began = time.perf_counter()
-        await self._engine.update_weights(version, source.tensors)
+        await self._engine.update_weights(version, source.tensors())
         self.pause_s = time.perf_counter() - began
 
     async def sleep(self) -> None:

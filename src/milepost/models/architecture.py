@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from milepost.models.lora.layers import Adapter
+from milepost.models.quantisation.plan import Quantisation
 from milepost.models.vision.processor import TEXT_ONLY, Vision
 
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
@@ -97,6 +98,19 @@ class Architecture:
     adapter_parameters: int = 0
     is_critic: bool = False
     """It has a head that gives one number for each token, and learns that."""
+    quantisation: Quantisation | None = field(default=None, repr=False)
+    is_packed: bool = False
+    """An engine's model holds codes and scales. A trainer's holds the values that they are made from."""
+
+    @property
+    def packing(self) -> Quantisation | None:
+        """Of the weights that make a version. An adapter's are never quantised."""
+        return None if self.adapter else self.quantisation
+
+    def engine_bytes(self, dtype: torch.dtype) -> int:
+        """Of an engine's weights."""
+        plain, plan = self.parameters + self.adapter_parameters, self.quantisation
+        return (plain - plan.parameters) * dtype.itemsize + plan.nbytes if plan else plain * dtype.itemsize
 
     def packs(self, with_images: bool) -> bool:
         return self.packs_trees

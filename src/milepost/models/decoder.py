@@ -1,6 +1,7 @@
 """The one decoder that both samples and trains."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -15,6 +16,7 @@ from milepost.models.lora.layers import Site
 from milepost.models.mixture import Choose, Experts, MixtureLayer
 from milepost.models.model import Model, Route, Rows, as_preferred
 from milepost.models.projection import Mlp, New, Part, Projection, all_of
+from milepost.models.quantisation.plan import Stack
 
 Attend = Callable[[int, Tensor, Tensor, int | None], Tensor]
 """(layer, queries, this batch's keys and values, window) to the attention's result.
@@ -52,7 +54,11 @@ class Decoder(Model):
                 mlp = MixtureLayer(hidden, mixture, kernels, new, partial(new, frozen_as=frozen_as), storage)
             else:
                 mlp = Mlp("mlp", hidden, architecture.mlp_size, architecture.mlp_bias, kernels, new)
-            return _Layer(architecture, mlp, kernels, new)
+            layer = _Layer(architecture, mlp, kernels, new)
+            if plan := architecture.quantisation:  # At once, so that only one layer ever has its full size.
+                for product in layer.products():
+                    product.quantise(plan, architecture.is_packed, _name_of(index))
+            return layer
 
         self.embedding = new(vocab, hidden)
         self.layers = nn.ModuleList(map(new_layer, range(architecture.layers)))
@@ -97,10 +103,26 @@ class Decoder(Model):
         return [module for module in self.modules() if isinstance(module, MixtureLayer)]
 
     def sites(self) -> Iterator[Site]:
+        for name, layer in self._named_layers():
+            yield from (site for product in layer.products() for site in product.sites(name))
+
+    def stacks(self) -> Iterator[Stack]:
+        """Every product that could be quantised."""
+        for name, layer in self._named_layers():
+            yield from (stack for product in layer.products() for stack in product.stacks(name))
+
+    def for_engine(self) -> Self:
+        if not (plan := self.architecture.quantisation):
+            return super().for_engine()
+        shape = replace(self.architecture, is_packed=True)
+        model = type(self)(shape, self.kernels, self.dtype, self.device)
+        model.load_weights(plan.pack(self.named_weights().items(), self.dtype, self.device))
+        return model
+
+    def _named_layers(self) -> Iterator[tuple[str, "_Layer"]]:
         for index, layer in enumerate(self.layers):
-            for module in layer.modules():
-                if isinstance(module, Projection | Experts):
-                    yield from module.sites(f"model.layers.{index}.")
+            assert isinstance(layer, _Layer)
+            yield _name_of(index), layer
 
     def _state(self) -> list[Tensor]:
         return [*self.parameters(), *self.buffers()]
@@ -109,9 +131,8 @@ class Decoder(Model):
         parts = {"model.embed_tokens.weight": all_of(self.embedding), "model.norm.weight": all_of(self.norm)}
         if not self.architecture.tied_embeddings:
             parts["lm_head.weight"] = all_of(self.head)
-        for index, layer in enumerate(self.layers):
-            assert isinstance(layer, _Layer)
-            parts |= {f"model.layers.{index}.{name}": part for name, part in layer.named_parts().items()}
+        for name, layer in self._named_layers():
+            parts |= layer.named_parts(name)
         numbers = {id(tensor): number for number, tensor in enumerate(self.tensors())}
         return {name: Rows(numbers[id(tensor)], *rows) for name, (tensor, *rows) in parts.items()}
 
@@ -156,7 +177,10 @@ class _Layer(nn.Module):
         normed, residual = kernels.add_norm(update, residual, self.mlp_norm, shape.norm_eps)
         return _scaled(self.mlp(normed, choose) if choose else self.mlp(normed), shape.update_gain), residual
 
-    def named_parts(self) -> dict[str, Part]:
+    def products(self) -> list[Projection | Experts]:
+        return [module for module in self.modules() if isinstance(module, Projection | Experts)]
+
+    def named_parts(self, layer: str) -> dict[str, Part]:
         parts = {
             "input_layernorm.weight": all_of(self.attention_norm),
             "post_attention_layernorm.weight": all_of(self.mlp_norm),
@@ -165,7 +189,14 @@ class _Layer(nn.Module):
             dim = self.shape.head_dim
             parts["self_attn.q_norm.weight"] = (self.head_norms, 0, dim)
             parts["self_attn.k_norm.weight"] = (self.head_norms, dim, 2 * dim)
-        return parts | self.qkv.named_parts() | self.output.named_parts() | self.mlp.named_parts()
+        parts = {layer + name: part for name, part in parts.items()}
+        for module in (self.qkv, self.output, self.mlp):
+            parts |= module.named_parts(layer)
+        return parts
+
+
+def _name_of(layer: int) -> str:
+    return f"model.layers.{layer}."
 
 
 def _scaled(x: Tensor, gain: float) -> Tensor:

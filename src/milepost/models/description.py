@@ -1,13 +1,14 @@
 """A model's files but for its weights, from which its trained successor's are written."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from milepost.models.files import CONFIG, ModelFiles
+from milepost.models.quantisation.checkpoints import SECTION
 
 GENERATION = "generation_config.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -32,12 +33,19 @@ class Description:
     def __init__(self, files: ModelFiles) -> None:
         """Of a hub model, it takes what has been downloaded. None of it is run."""
         self._config, self._generation = files.read_json(CONFIG), files.read_json(GENERATION)
+        self._config.pop(SECTION, None)  # Its weights were unpacked.
         has_code = "auto_map" in self._config or "auto_map" in files.read_json("tokenizer_config.json")
         patterns = [*_COPIED_FILES, *["*.py"] * has_code]
         paths = [path for pattern in patterns for path in files.folder.glob(pattern) if path.is_file()]
         self._copies = {path.relative_to(files.folder): path.read_bytes() for path in paths}
 
-    def write(self, stop_tokens: Collection[int], dtype: torch.dtype | None, folder: Path) -> None:
+    def write(
+        self,
+        stop_tokens: Collection[int],
+        dtype: torch.dtype | None,
+        folder: Path,
+        packing: Mapping[str, Any] | None = None,
+    ) -> None:
         """As they were, so that whatever read the one model reads its successor.
 
         `save_pretrained` would rename keys, and transformers 4 would then silently use another RoPE.
@@ -46,7 +54,8 @@ class Description:
         if dtype:
             name = str(dtype).removeprefix("torch.")
             config = self._config if self._config.keys() & _DTYPE_KEYS else self._config | {"dtype": name}
-            (folder / CONFIG).write_text(json.dumps(_with_dtype(config, name), indent=2) + "\n")
+            config = _with_dtype(config, name) | ({SECTION: packing} if packing else {})
+            (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         generation = {key: value for key, value in self._generation.items() if key != "_from_model_config"}
         listed = as_list(generation.get("eos_token_id"))
         if unlisted := sorted(set(stop_tokens) - set(listed)):

@@ -1,7 +1,8 @@
 """A model's files, from a folder or the hub."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from milepost.errors import InputError
+from milepost.models.quantisation.checkpoints import SECTION, is_block_fp8, unpacked
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -48,8 +50,17 @@ class ModelFiles:
             path.suffix in _WEIGHT_SUFFIXES for path in self.folder.iterdir()
         )
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Mapped from their files."""
+    @cached_property
+    def is_fp8(self) -> bool:
+        return is_block_fp8(self.read_json(CONFIG).get(SECTION))
+
+    def tensors(self, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[tuple[str, Tensor]]:
+        """Mapped from their files. FP8 matrices are unpacked, each in its turn."""
+        if self.is_fp8:
+            return unpacked(dict(self._stored()), wanted)
+        return ((name, tensor) for name, tensor in self._stored() if wanted(name))
+
+    def _stored(self) -> Iterator[tuple[str, Tensor]]:
         for path in self.weight_files():
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 - not a mapping

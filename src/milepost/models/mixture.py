@@ -12,6 +12,8 @@ from milepost.kernels.experts import Dispatch, collect, grouped_linear, spread
 from milepost.models.architecture import ROUTER_BIAS, DecoderMixture
 from milepost.models.lora.layers import LowRank, Site
 from milepost.models.projection import Mlp, New, Part, all_of
+from milepost.models.quantisation.layers import Packed, Quantised, quantise
+from milepost.models.quantisation.plan import Quantisation, Stack
 
 Choose = Callable[[Tensor], Tensor]
 """From the `[rows, chosen]` experts that the router prefers to those that are used."""
@@ -31,18 +33,23 @@ class Experts(nn.Module):
         self.gate_up, self.down = stack(2 * shape.expert_size, hidden), stack(hidden, shape.expert_size)
         self.gate_up_low_rank: LowRank | None = None
         self.down_low_rank: LowRank | None = None
+        self.gate_up_quantised: Quantised = None
+        self.down_quantised: Quantised = None
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """The first `counts[0]` rows go through the first expert, and so on."""
         size, multiply = self.shape.expert_size, partial(grouped_linear, counts=counts, kernels=self.kernels)
 
-        def through(x: Tensor, weights: Tensor, low_rank: LowRank | None) -> Tensor:
-            result = multiply(x, weights)
+        def through(
+            x: Tensor, weights: Tensor, rows: int, quantised: Quantised, low_rank: LowRank | None
+        ) -> Tensor:
+            weights = weights.view(-1, rows, weights.shape[-1])
+            result: Tensor = quantised(x, weights, multiply) if quantised else multiply(x, weights)
             return low_rank(x, result, multiply) if low_rank else result
 
-        gate_up = through(x, self.gate_up.view(-1, 2 * size, self.hidden), self.gate_up_low_rank)
+        gate_up = through(x, self.gate_up, 2 * size, self.gate_up_quantised, self.gate_up_low_rank)
         return through(
-            self.kernels.swiglu(gate_up), self.down.view(-1, self.hidden, size), self.down_low_rank
+            self.kernels.swiglu(gate_up), self.down, self.hidden, self.down_quantised, self.down_low_rank
         )
 
     def sites(self, layer: str) -> Iterator[Site]:
@@ -52,15 +59,35 @@ class Experts(nn.Module):
             outputs = {f"{module}.{name}_proj": rows}
             yield Site(self, f"{name}_low_rank", getattr(self, name), inputs, outputs, self.shape.experts)
 
-    def named_parts(self) -> dict[str, Part]:
+    def stacks(self, layer: str) -> list[Stack]:
+        names, size, hidden = self.shape.names, self.shape.expert_size, self.hidden
+        gate, up, down = (name.removesuffix(".weight") for name in (names.gate, names.up, names.down))
+        if names.are_stacked:  # No matrix has a name of its own, so transformers' stand in.
+            gate, up, down = (f"{names.module}.{part}_proj" for part in ("gate", "up", "down"))
+
+        def copies(*modules: str) -> tuple[tuple[str, ...], ...]:
+            return tuple(tuple(layer + name.format(n) for name in modules) for n in range(self.shape.experts))
+
+        return [Stack(copies(gate, up), (size, size), hidden), Stack(copies(down), (hidden,), size)]
+
+    def quantise(self, plan: Quantisation, packs: bool, layer: str) -> None:
+        gate_up, down = self.stacks(layer)
+        self.gate_up, self.gate_up_quantised = quantise(self.gate_up, gate_up, plan, packs)
+        self.down, self.down_quantised = quantise(self.down, down, plan, packs)
+
+    def named_parts(self, layer: str) -> dict[str, Part]:
         names, size, hidden = self.shape.names, self.shape.expert_size, self.hidden
         if names.are_stacked:
-            return {names.gate: all_of(self.gate_up), names.down: all_of(self.down)}
+            return {layer + names.gate: all_of(self.gate_up), layer + names.down: all_of(self.down)}
         parts: dict[str, Part] = {}
         for n in range(self.shape.experts):
-            parts[names.gate.format(n)] = (self.gate_up, 2 * n * size, (2 * n + 1) * size)
-            parts[names.up.format(n)] = (self.gate_up, (2 * n + 1) * size, (2 * n + 2) * size)
-            parts[names.down.format(n)] = (self.down, n * hidden, (n + 1) * hidden)
+            parts[layer + names.gate.format(n)] = (self.gate_up, 2 * n * size, (2 * n + 1) * size)
+            parts[layer + names.up.format(n)] = (self.gate_up, (2 * n + 1) * size, (2 * n + 2) * size)
+            parts[layer + names.down.format(n)] = (self.down, n * hidden, (n + 1) * hidden)
+        for codes, quantised in ((self.gate_up, self.gate_up_quantised), (self.down, self.down_quantised)):
+            if isinstance(quantised, Packed):
+                parts = {name: part for name, part in parts.items() if part[0] is not codes}
+                parts |= quantised.named_parts(codes)
         return parts
 
 
@@ -101,12 +128,12 @@ class MixtureLayer(nn.Module):
         mixed = collect(results, shares, dispatch, kernels)
         return mixed if self.shared is None else mixed + self.shared(x)
 
-    def named_parts(self) -> dict[str, Part]:
+    def named_parts(self, layer: str) -> dict[str, Part]:
         assert isinstance(self.experts, Experts)
-        parts = {self.shape.names.router: all_of(self.router), **self.experts.named_parts()}
+        parts = {layer + self.shape.names.router: all_of(self.router), **self.experts.named_parts(layer)}
         if self.bias is not None:
-            parts[ROUTER_BIAS] = all_of(self.bias)
-        return parts if self.shared is None else parts | self.shared.named_parts()
+            parts[layer + ROUTER_BIAS] = all_of(self.bias)
+        return parts if self.shared is None else parts | self.shared.named_parts(layer)
 
     def _preferred(self, logits: Tensor, log_affinities: Tensor) -> Tensor:
         shape = self.shape

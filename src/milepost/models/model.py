@@ -147,6 +147,10 @@ class Model(nn.Module, ABC):
             give_storage(theirs, ours.detach().to(theirs.dtype, copy=not is_frozen))
         return copy
 
+    def for_engine(self) -> Self:
+        """A copy for an engine in this process, packed if it is to be."""
+        return self.copy()
+
     def _add_parts(self, storage: torch.device) -> None:
         if adapter := self.architecture.adapter:
             self.requires_grad_(False)

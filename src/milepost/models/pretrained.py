@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -33,6 +34,7 @@ from milepost.models.general.model import GeneralModel
 from milepost.models.general.naming import Naming, name_weights
 from milepost.models.general.trials import examine, one_line
 from milepost.models.model import Model, copy_weights, give_storage
+from milepost.models.quantisation.checkpoints import SECTION
 from milepost.models.vision.processor import TEXT_ONLY, ImageProcessor, NoImages, Vision, open_processor
 from milepost.models.vision.samples import drawn_image
 from milepost.models.vision.tower import Tower
@@ -47,8 +49,11 @@ def read_blueprint(files: ModelFiles, trusts_code: bool) -> Blueprint:
     has_code = "AutoModelForCausalLM" in (settings.get("auto_map") or {})
     kinds = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     is_known = family in CONFIG_MAPPING and any(CONFIG_MAPPING[family] in kind for kind in kinds)
-    if settings.get("quantization_config"):
-        raise files.refusal("it is quantised; use the bf16 release of the same model")
+    if settings.get(SECTION) and not files.is_fp8:
+        raise files.refusal(
+            "it is quantised, and not as FP8 in blocks of 128. Use the bf16 release of the same model, "
+            "which model.precision can quantise"
+        )
     if not is_known and not has_code:
         raise files.refusal(
             f"its model_type is {family!r}, for which transformers has no causal language model. "
@@ -60,9 +65,9 @@ def read_blueprint(files: ModelFiles, trusts_code: bool) -> Blueprint:
             "model.trust_remote_code = true, or pass --trust-remote-code"
         )
     try:
-        return Blueprint(
-            AutoConfig.from_pretrained(files.name, trust_remote_code=trusts_code), trusts_code and has_code
-        )
+        config = AutoConfig.from_pretrained(files.name, trust_remote_code=trusts_code)
+        vars(config).pop(SECTION, None)  # The weights are unpacked as they are read.
+        return Blueprint(config, trusts_code and has_code)
     except Exception as error:
         raise files.refusal(str(error)) from error
 
@@ -114,6 +119,7 @@ class Pretrained:
         """`vision` takes the place of the processor in its files."""
         self.name, self.trusts_code = name, trusts_code
         self._files = files = ModelFiles(name)
+        self.is_fp8 = files.is_fp8
         blueprint = read_blueprint(files, trusts_code)
         vision = vision or read_vision(files, blueprint, image_args or {})
         try:
@@ -168,9 +174,17 @@ class Pretrained:
                 shape, self._naming.rows, kernels, dtype, device, allocate, frozen_as, towers
             )
         if allocate:
+            weights = self.weights()
+            if shape.quantisation and shape.is_packed:
+                weights = shape.quantisation.pack(weights, dtype, device)
             with self.reading_weights():
-                model.load_weights(chain(self.weights(), model.starting_additions()))
+                model.load_weights(chain(weights, model.starting_additions()))
         return model
+
+    def build_for_engine(
+        self, shape: Architecture, kernels: Kernels, dtype: torch.dtype, device: torch.device
+    ) -> Model:
+        return self.build(replace(shape, is_packed=shape.quantisation is not None), kernels, dtype, device)
 
     def build_on(self, base: Model, shape: Architecture, dtype: torch.dtype) -> Model:
         """With a new adapter, on the very weights that lie frozen in `base`."""
@@ -190,8 +204,7 @@ class Pretrained:
     def untrained(self) -> dict[str, Tensor]:
         """What every export keeps as it is: multi-token prediction, a vision tower."""
         with self.reading_weights():
-            stored = self._files.tensors()
-            return {n: tensor for n, tensor in stored if self._predicts_ahead(n) or n in self._naming.spare}
+            return dict(self._files.tensors(lambda n: self._predicts_ahead(n) or n in self._naming.spare))
 
     @contextmanager
     def reading_weights(self) -> Iterator[None]:
@@ -203,7 +216,7 @@ class Pretrained:
             raise self._files.refusal(f'it fails the check "weight update": {error}') from error
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The model's, mapped from their files."""
+        """The model's, mapped from their files unless they had to be unpacked."""
         _, aliases, spare = self._naming
         tied, mixture = dict[str, Tensor](), self.architecture.mixture
         for name, tensor in self._files.tensors():
@@ -228,9 +241,13 @@ class Pretrained:
             return any(name not in stored and name != _EMBEDDING for name, _ in self.weights())
 
     def write_description(
-        self, stop_tokens: Collection[int], dtype: torch.dtype | None, folder: Path
+        self,
+        stop_tokens: Collection[int],
+        dtype: torch.dtype | None,
+        folder: Path,
+        packing: Mapping[str, Any] | None = None,
     ) -> None:
-        self._description.write(stop_tokens, dtype, folder)
+        self._description.write(stop_tokens, dtype, folder, packing)
 
     @property
     def tower_weights(self) -> dict[str, Tensor]:

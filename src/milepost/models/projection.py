@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from milepost.kernels import Kernels, linear
 from milepost.models.lora.layers import LowRank, Site
+from milepost.models.quantisation.layers import Packed, Quantised, quantise
+from milepost.models.quantisation.plan import Quantisation, Stack
 
 New = Callable[..., nn.Parameter]
 """From a shape to a parameter with no values yet."""
@@ -24,28 +26,41 @@ class Projection(nn.Module):
 
     def __init__(self, inputs: int, outputs: dict[str, int], bias: bool, kernels: Kernels, new: New) -> None:
         super().__init__()
-        self.outputs, self._multiply = outputs, partial(linear, product=kernels.product)
+        self.inputs, self.outputs = inputs, outputs
+        self._multiply = partial(linear, product=kernels.product)
         self.weight = new(sum(outputs.values()), inputs)
         self.bias = new(sum(outputs.values())) if bias else None
         self.low_rank: LowRank | None = None
+        self.quantised: Quantised = None
 
     def forward(self, x: Tensor) -> Tensor:
-        result = self._multiply(x, self.weight)
+        weight, multiply = self.weight, self._multiply
+        result: Tensor = self.quantised(x, weight, multiply) if self.quantised else multiply(x, weight)
         if self.bias is not None:
             result = result + self.bias
-        return self.low_rank(x, result, self._multiply) if self.low_rank else result
+        return self.low_rank(x, result, multiply) if self.low_rank else result
 
     def sites(self, layer: str) -> Iterator[Site]:
         outputs = {layer + name: rows for name, rows in self.outputs.items()}
-        yield Site(self, "low_rank", self.weight, self.weight.shape[1], outputs)
+        yield Site(self, "low_rank", self.weight, self.inputs, outputs)
 
-    def named_parts(self) -> dict[str, Part]:
+    def stacks(self, layer: str) -> list[Stack]:
+        modules = tuple(layer + name for name in self.outputs)
+        return [Stack((modules,), tuple(self.outputs.values()), self.inputs)]
+
+    def quantise(self, plan: Quantisation, packs: bool, layer: str) -> None:
+        self.weight, self.quantised = quantise(self.weight, self.stacks(layer)[0], plan, packs)
+
+    def named_parts(self, layer: str) -> dict[str, Part]:
         edges = list(pairwise(accumulate(self.outputs.values(), initial=0)))
-        return {
-            f"{name}.{kind}": (stacked, start, end)
-            for kind, stacked in self.named_parameters(recurse=False)
-            for name, (start, end) in zip(self.outputs, edges, strict=True)
-        }
+        parts: dict[str, Part] = {}
+        for kind, stacked in self.named_parameters(recurse=False):
+            if kind == "weight" and isinstance(self.quantised, Packed):
+                parts |= self.quantised.named_parts(stacked)
+            else:
+                matrices = zip(self.outputs, edges, strict=True)
+                parts |= {f"{layer}{name}.{kind}": (stacked, *rows) for name, rows in matrices}
+        return parts
 
 
 class Mlp(nn.Module):
@@ -60,5 +75,5 @@ class Mlp(nn.Module):
         result: Tensor = self.down(self.swiglu(self.gate_up(x)))
         return result
 
-    def named_parts(self) -> dict[str, Part]:
-        return self.gate_up.named_parts() | self.down.named_parts()
+    def named_parts(self, layer: str) -> dict[str, Part]:
+        return self.gate_up.named_parts(layer) | self.down.named_parts(layer)

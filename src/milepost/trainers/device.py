@@ -57,7 +57,7 @@ class DeviceTrainer:
         if keep_reference and not self._reference:
             self._reference = self.model.copy()
         self._resumed_tokens: int | None = None
-        self.source = LocalSource(self.weights())
+        self.source = LocalSource(self.weights(), self.model.architecture.packing)
 
     @property
     def budget(self) -> Budget:

@@ -9,8 +9,10 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from milepost import hardware
 from milepost.models import NamedWeights
+from milepost.models.quantisation.plan import Quantisation
 from milepost.runtime.machine import Machine
 from milepost.runtime.workers import LOOPBACK, Place, Slot
+from milepost.weights.packed import PackedWeights
 from milepost.weights.shards import RankWeights, Spec, WholeWeights
 
 P = ParamSpec("P")
@@ -56,12 +58,15 @@ class LocalSource:
 
     replicas = 1
 
-    def __init__(self, weights: NamedWeights) -> None:
-        self.tensors = list(weights)
-        whole = WholeWeights(self.tensors)
+    def __init__(self, weights: NamedWeights, packing: Quantisation | None = None) -> None:
+        whole: RankWeights = WholeWeights(weights)
+        whole = PackedWeights(whole, packing) if packing else whole
         self._sender, self.specs = Sender(whole), whole.specs
         self.places = [Slot(Machine(), (whole.device.index,) if whole.device.type == "cuda" else ()).place]
         self._thread = ThreadPoolExecutor(1, "weights", hardware.make_current, (whole.device,))
+
+    def tensors(self) -> NamedWeights:
+        return ((name, tensor) for name, _, tensor in self._sender.weights.shards())
 
     async def on_ranks(
         self, work: Callable[Concatenate[Sender, P], R], *arguments: P.args, **keywords: P.kwargs

@@ -13,6 +13,7 @@ from milepost.errors import InputError, RunError
 from milepost.kernels import select_kernels
 from milepost.models import Architecture, Pretrained
 from milepost.models.lora.targets import adapted
+from milepost.models.quantisation.selection import quantised
 
 _GPU_CACHE_SHARE = 0.85
 """Of the memory that the weights leave. The rest is for a forward pass."""
@@ -26,12 +27,13 @@ class ServedModel:
         self.pretrained = Pretrained.of(model)
         context = self.pretrained.context_limit(rollout.max_context_tokens)
         shape = dataclasses.replace(self.pretrained.architecture, context_tokens=context)
-        self.architecture = adapted(self.pretrained, shape, lora)
+        shape = adapted(self.pretrained, shape, lora)
+        self.architecture = quantised(self.pretrained, shape, model, rollout.precision)
         self.max_running_requests = rollout.max_running_requests
         cache_tokens = _plan_cache(self.architecture, dtype, device, rollout)
         kernels = select_kernels(device, exact=model.exact_logprobs)
         try:
-            self.decoder = self.pretrained.build(self.architecture, kernels, dtype, device)
+            self.decoder = self.pretrained.build_for_engine(self.architecture, kernels, dtype, device)
             config = rollout.model_copy(update={"kv_cache_tokens": cache_tokens})
             self.engine = NativeEngine(self.decoder, config, self.pretrained.decode, serving=True)
         except torch.OutOfMemoryError as error:
@@ -53,7 +55,7 @@ def _plan_cache(shape: Architecture, dtype: torch.dtype, device: torch.device, c
         )
     least_tokens = config.kv_cache_tokens or shape.context_tokens
     least_bytes = pages_for(least_tokens) * PAGE_TOKENS * cache_bytes_per_token(shape, dtype)
-    weight_bytes, free_bytes = shape.parameters * dtype.itemsize, hardware.free_bytes(device)
+    weight_bytes, free_bytes = shape.engine_bytes(dtype), hardware.free_bytes(device)
     spare_bytes = free_bytes - weight_bytes
     if least_bytes > spare_bytes:
         setting = "rollout.kv_cache_tokens" if config.kv_cache_tokens else "rollout.max_context_tokens"

@@ -52,8 +52,9 @@ def serve(settings: ServerSettings, listener: socket, token: str, announce: Call
 def _describe(model: ServedModel, listener: socket) -> str:
     host, port = listener.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    packing = f" and {plan.format.name}" if (plan := model.architecture.quantisation) else ""
     return (
-        f"{hardware.describe(model.decoder.device, model.decoder.dtype)}, "
+        f"{hardware.describe(model.decoder.device, model.decoder.dtype)}{packing}, "
         f"{model.architecture.context_tokens} tokens of context, {model.engine.cache_tokens} of cache.\n"
         f"Serving {model.pretrained.name} at http://{address}"
     )

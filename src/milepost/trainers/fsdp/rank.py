@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from milepost.config import LoraConfig, ModelConfig, TrainConfig
 from milepost.kernels import select_kernels
 from milepost.models import Pretrained, Wanted
 from milepost.models.lora.targets import adapted
+from milepost.models.quantisation.selection import quantised
 from milepost.runtime.calls import serve_calls
 from milepost.runtime.messages import remote
 from milepost.runtime.workers import Place
@@ -34,6 +36,7 @@ from milepost.trainers.snapshots import MEANS, MODEL, SQUARES, RankSnapshot, Sav
 from milepost.weights import Sender
 from milepost.weights.checksum import fp32_checksums
 from milepost.weights.groups import open_store
+from milepost.weights.packed import DealtPackedWeights
 from milepost.weights.shards import Spec
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -52,6 +55,7 @@ class RankSettings(NamedTuple):
     lora: LoraConfig | None = None
     seed: int = 0
     is_critic: bool = False
+    rollout_precision: str | None = None
 
 
 class Pass(NamedTuple):
@@ -73,6 +77,7 @@ class Rank:
 
     def __init__(self) -> None:
         self._snapshots: dict[int, RankSnapshot] = {}
+        self._packed: DealtPackedWeights | None = None
 
     @remote
     def open_store(self, address: str) -> int:
@@ -104,6 +109,7 @@ class Rank:
         settings, pretrained = self._settings, Pretrained.of(self._settings.model)
         shape = dataclasses.replace(pretrained.architecture, context_tokens=settings.context_tokens)
         shape = adapted(pretrained, shape, settings.lora, settings.seed)
+        shape = quantised(pretrained, shape, settings.model, settings.rollout_precision)
         shape = dataclasses.replace(shape, is_critic=settings.is_critic)
         kernels = select_kernels(self._device, exact=settings.model.exact_logprobs)
 
@@ -112,7 +118,7 @@ class Rank:
             hollow = pretrained.build(shape, kernels, settings.dtype, self._device, False, frozen_as)
             added, model = list(hollow.starting_additions()), ShardedModel(hollow, self._mesh, stored_as)
             with pretrained.reading_weights():
-                model.load([*pretrained.weights(), *added])
+                model.load(chain(pretrained.weights(), added))
             return model
 
         self._model, self._untrained = (
@@ -124,11 +130,13 @@ class Rank:
             self._reference = load_model(settings.dtype)
         self._optimizer = Optimizer(self._model.shards, settings.train, settings.steps, self._mesh.shards)
         self._model.sum_gradients_into(self._optimizer.gradients)
-        weights = self._model.weights(as_stored=False)
-        self._weights, self._sender = weights, Sender(weights, self._rank, self._place.address)
+        self._weights, shards = self._model.weights(as_stored=False), self._mesh.shards
+        if shape.packing:
+            self._packed = DealtPackedWeights(self._weights, shape.packing, shards.rank(), shards.size())
+        self._sender = Sender(self._packed or self._weights, self._rank, self._place.address)
 
-        share = list(pretrained.weights())[self._rank :: settings.train.ranks]
-        return list(weights.specs), fp32_checksums(share, self._device)
+        share = islice(pretrained.weights(), self._rank, None, settings.train.ranks)
+        return list(self._sender.weights.specs), fp32_checksums(share, self._device)
 
     @remote
     def plan_budget(self) -> Budget:
@@ -165,6 +173,8 @@ class Rank:
             sums = [dist.all_reduce(g, group=replicas, async_op=True) for g in self._optimizer.gradients]
             for work in sums:
                 work.wait()
+        if self._packed:
+            self._packed.forget()
         return self._optimizer.step(denominator)
 
     @remote
@@ -173,6 +183,8 @@ class Rank:
 
     @remote
     def send(self, work: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if self._packed:
+            self._packed.refresh()
         return work(self._sender, *arguments, **keywords)
 
     @remote
@@ -201,6 +213,8 @@ class Rank:
 
     @remote
     def restore(self, saved: SavedState) -> None:
+        if self._packed:
+            self._packed.forget()
         for tensors, target in zip(saved.read(), self._state().values(), strict=True):
             target.load(tensors.items())
         self._optimizer.resume(saved.position.updates)

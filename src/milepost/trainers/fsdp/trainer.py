@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -99,8 +98,9 @@ class ShardedTrainer:
         return Position(self._updates, self.budget.tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
-        frozen = 0 if self._shape.adapter else frozen_parameters(self._shape, self._config)
-        trained = sum(math.prod(spec.shape) for spec in self.source.specs) - frozen
+        shape = self._shape
+        frozen = 0 if shape.adapter else frozen_parameters(shape, self._config)
+        trained = shape.adapter_parameters or shape.parameters - frozen
         size = 3 * trained * torch.float32.itemsize + frozen * self.dtype.itemsize
         most_each = size / len(self._slots) + FILE_BYTES  # Ranks take whole files.
         ranks_at = Counter(place.address for place in self.source.places)

@@ -70,10 +70,10 @@ class ShardedWeights:
     def load(self, weights: NamedWeights) -> None:
         """Reads this rank's rows alone. Raises ValueError unless there is every weight, and no other."""
         shapes = {spec.name: torch.empty(spec.shape, device="meta") for spec in self.specs}
-        list(pair_weights(weights := list(weights), shapes))
-        whole = dict(weights)
-        for name, first_row, view in self._views():
-            view.copy_(whole[name][first_row : first_row + len(view)])
+        ours = {id(shapes[shard.name]): shard for shard in self._views()}
+        for whole, shape in pair_weights(weights, shapes):
+            if shard := ours.get(id(shape)):
+                shard.tensor.copy_(whole[shard.first_row : shard.first_row + len(shard.tensor)])
 
     def _views(self) -> Iterator[Shard]:
         for name, (number, start, end, _) in self._places.items():

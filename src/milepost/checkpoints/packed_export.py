@@ -1,0 +1,84 @@
+"""From a quantised run's weights to a model folder with the codes and scales that its engines held."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from milepost.checkpoints.checkpoint import Checkpoint
+from milepost.config import ModelConfig, RolloutConfig
+from milepost.errors import InputError
+from milepost.models import Pretrained
+from milepost.models.architecture import dtype_of
+from milepost.models.quantisation.checkpoints import section_of
+from milepost.models.quantisation.plan import Quantisation
+from milepost.models.quantisation.selection import quantised
+from milepost.models.shard_files import write_weights
+
+_EMBEDDING = "model.embed_tokens.weight"
+
+
+class Precisions(NamedTuple):
+    """A run's settings, which no resume can change."""
+
+    model: ModelConfig
+    for_rollout: str | None
+
+    @classmethod
+    def of(cls, run_dir: Path) -> Self:
+        try:
+            settings = tomllib.loads((file := run_dir / "config.toml").read_text(encoding="utf-8"))
+            model = ModelConfig.model_validate(settings.get("model"))
+            for_rollout = RolloutConfig.model_validate(settings.get("rollout")).precision
+        except (OSError, ValueError) as error:
+            raise InputError(f"--packed needs the run's settings, and cannot read {file}: {error}") from error
+        if not (model.is_quantised or for_rollout):
+            raise InputError(f"The run {run_dir} used no low precision, so there is nothing to pack.")
+        if "lora" in settings:
+            raise InputError(
+                f"The run {run_dir} trained an adapter, and packing would round most of it away. "
+                "Export it without --packed."
+            )
+        return cls(model, for_rollout)
+
+
+class SavedPacked(NamedTuple):
+    """Held in memory and in mapped files, which outlive their folder."""
+
+    pretrained: Pretrained
+    weights: Mapping[str, Tensor]
+    untrained: Mapping[str, Tensor]
+    plan: Quantisation
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, precisions: Precisions, checkpoint: Checkpoint) -> Self:
+        return cls.of_folder(precisions, checkpoint.path)._replace(
+            dtype=checkpoint.saved_state().position.dtype
+        )
+
+    @classmethod
+    def of_folder(cls, precisions: Precisions, folder: Path) -> Self:
+        pretrained = Pretrained(str(folder))
+        plan = quantised(pretrained, pretrained.architecture, *precisions).quantisation
+        assert plan
+        with pretrained.reading_weights():
+            weights = dict(pretrained.weights())
+        return cls(pretrained, weights, pretrained.untrained, plan, weights[_EMBEDDING].dtype)
+
+    def write(self, folder: Path) -> None:
+        plain = [name for name in self.weights if name not in self.plan.unit_of]
+        tensors = {
+            **self.untrained,
+            **dict(self.plan.pack(self.weights.items(), self.dtype, torch.device("cpu"))),
+        }
+        matrices = [
+            name for name in (*plain, *self.untrained) if tensors[name].ndim == 2 and name != _EMBEDDING
+        ]
+        unquantised = sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices)})
+        # The run's own files already list its stop tokens.
+        self.pretrained.write_description((), self.dtype, folder, section_of(self.plan.format, unquantised))
+        write_weights(tensors, {name: dtype_of(name, self.dtype) for name in plain}, folder)
