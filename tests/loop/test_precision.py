@@ -14,7 +14,7 @@ from milepost.checkpoints import export_run
 from milepost.cli import app
 from milepost.config import load_config
 from milepost.models.quantisation.formats import FORMATS
-from tests.support.models import largest_gap, load_decoder, load_reference
+from tests.support.models import largest_gap, load_decoder, load_reference, save_model
 from tests.support.runs import PROMPTS, Finished, same_weights, two_ranks, write_lines
 
 INT4 = ("model.precision=int4", 'model.keep_bf16=["layers.0.self_attn"]', "algorithm.kl_coef=0.1")
@@ -94,6 +94,16 @@ def test_an_export_holds_the_engines_tensors_and_others_read_them(train, tmp_pat
     down = engine.layers[1].mlp.down
     ours = down.quantised(torch.zeros(1, 96).bfloat16(), down.weight, lambda _, weight: weight)
     torch.testing.assert_close(theirs.model.layers[1].mlp.down_proj.weight, ours, rtol=2**-7, atol=0)
+
+
+def test_an_fp8_export_warns_of_blocks_that_transformers_would_misread(train, tmp_path):
+    run = train(
+        f"model.path={save_model(tmp_path / 'model', intermediate_size=160)}",
+        "model.precision=fp8",
+        "run.steps=1",
+    )
+    with pytest.warns(UserWarning, match="down_proj.weight ends within a block"):
+        export_run(run.path, tmp_path / "out", None, packed=True)
 
 
 def test_an_evaluation_by_itself_measures_the_quantised_model(train, config, tmp_path):

@@ -78,15 +78,18 @@ def export_run(
         if merge_as:
             return _write(partial(merge_folder, model, merge_as, trusts_code, warn), own_step, out)
         assert precisions
-        return _write(SavedPacked.of_folder(precisions, model).write, own_step, out)
+        return _write(partial(SavedPacked.of_folder(precisions, model).write, warn), own_step, out)
     opened = _open_beside_a_live_run(run_dir.absolute(), step, precisions)
     for sentence in opened.newer_damage:
         warn(sentence)
-    write: Callable[[Path], None] = opened.saved.write
+    saved = opened.saved
+    write: Callable[[Path], None] = (
+        partial(saved.write, warn) if isinstance(saved, SavedPacked) else saved.write
+    )
     if merge_as:
-        if not isinstance(opened.saved, SavedAdapter):
+        if not isinstance(saved, SavedAdapter):
             raise InputError(f"The run {run_dir} trained a whole model, so there is no adapter to --merge.")
-        write = partial(opened.saved.merge, merge_as, trusts_code, warn)
+        write = partial(saved.merge, merge_as, trusts_code, warn)
     return _write(write, opened.step, out)
 
 

@@ -1,7 +1,7 @@
 """From a quantised run's weights to a model folder with the codes and scales that its engines held."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,6 +14,7 @@ from milepost.errors import InputError
 from milepost.models import Pretrained
 from milepost.models.architecture import dtype_of
 from milepost.models.quantisation.checkpoints import section_of
+from milepost.models.quantisation.formats import Fp8
 from milepost.models.quantisation.plan import Quantisation
 from milepost.models.quantisation.selection import quantised
 from milepost.models.shard_files import write_weights
@@ -69,7 +70,12 @@ class SavedPacked(NamedTuple):
             weights = dict(pretrained.weights())
         return cls(pretrained, weights, pretrained.untrained, plan, weights[_EMBEDDING].dtype)
 
-    def write(self, folder: Path) -> None:
+    def write(self, warn: Callable[[str], None], folder: Path) -> None:
+        if isinstance(self.plan.format, Fp8) and (uneven := _with_partial_blocks(self.plan)):
+            warn(
+                f"{uneven} ends within a block of {Fp8.BLOCK}. Where transformers unpacks FP8 as it loads, as "
+                "on a CPU, it misreads such a matrix or refuses it."
+            )
         plain = [name for name in self.weights if name not in self.plan.unit_of]
         tensors = {
             **self.untrained,
@@ -82,3 +88,11 @@ class SavedPacked(NamedTuple):
         # The run's own files already list its stop tokens.
         self.pretrained.write_description((), self.dtype, folder, section_of(self.plan.format, unquantised))
         write_weights(tensors, {name: dtype_of(name, self.dtype) for name in plain}, folder)
+
+
+def _with_partial_blocks(plan: Quantisation) -> str | None:
+    for unit in plan.units:
+        for name, rows in zip(unit.weights, unit.heights, strict=True):
+            if any(side > Fp8.BLOCK and side % Fp8.BLOCK for side in (rows, unit.inputs)):
+                return name
+    return None
