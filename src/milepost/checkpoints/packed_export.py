@@ -73,8 +73,8 @@ class SavedPacked(NamedTuple):
     def write(self, warn: Callable[[str], None], folder: Path) -> None:
         if isinstance(self.plan.format, Fp8) and (uneven := _with_partial_blocks(self.plan)):
             warn(
-                f"{uneven} ends within a block of {Fp8.BLOCK}. Where transformers unpacks FP8 as it loads, as "
-                "on a CPU, it misreads such a matrix or refuses it."
+                f"{uneven} ends within a block of {Fp8.BLOCK}. Where transformers unpacks FP8 as it loads, "
+                "as on a CPU, it misreads such a matrix or refuses it."
             )
         plain = [name for name in self.weights if name not in self.plan.unit_of]
         tensors = {
