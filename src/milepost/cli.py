@@ -82,6 +82,7 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
         print_text(f"Measuring {settings.model.path}", sys.stderr)
         if (final := settings.run.dir / "final").exists() and str(final) != settings.model.path:
             merge = f"run `milepost export {final.parent} OUT --merge fp32`, and add model.path=OUT"
+            merge += " to a config without rollout.precision" * bool(settings.rollout.precision)
             how = merge if settings.lora else f"add model.path={final}"
             print_text(f"To measure this run's trained model instead, {how}", sys.stderr)
         results = evaluate_model(settings)

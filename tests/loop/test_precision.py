@@ -15,6 +15,7 @@ from milepost.cli import app
 from milepost.config import load_config
 from milepost.models.quantisation.formats import FORMATS
 from tests.support.models import largest_gap, load_decoder, load_reference, save_model
+from tests.support.quantised import reference_rounding
 from tests.support.runs import PROMPTS, Finished, same_weights, two_ranks, write_lines
 
 INT4 = ("model.precision=int4", 'model.keep_bf16=["layers.0.self_attn"]', "algorithm.kl_coef=0.1")
@@ -50,9 +51,10 @@ def test_the_gap_of_rollout_alone_is_measured_and_corrected(train, capsys):
     assert "should be equal" not in shown.err
 
 
-def test_an_adapter_trains_on_a_quantised_base(train, tmp_path):
-    run = train("model.precision=int4", "lora.rank=4")
-    run.assert_exact()
+def test_an_adapter_rolls_out_on_a_quantised_base(train, tiny, tmp_path):
+    run = train("rollout.precision=mxfp8", "lora.rank=4", "train.lr=0.1")
+    assert all(1e-3 < gap < 0.2 for gap in run.column("logprob_gap/mean"))
+    assert largest_gap(load_reference(tiny), run.samples(2)[::4]) > 2 * run.column("logprob_gap/max")[1]
     with pytest.raises(InputError, match="trained an adapter"):
         export_run(run.path, tmp_path / "out", None, packed=True)
 
@@ -96,13 +98,29 @@ def test_an_export_holds_the_engines_tensors_and_others_read_them(train, tmp_pat
     torch.testing.assert_close(theirs.model.layers[1].mlp.down_proj.weight, ours, rtol=2**-7, atol=0)
 
 
-def test_an_fp8_export_warns_of_blocks_that_transformers_would_misread(train, tmp_path):
+@pytest.mark.parametrize("name", ["fp8", "int4", "mxfp4"])
+def test_transformers_reads_packed_experts(train, tiny_mixture, tmp_path, name):
     run = train(
-        f"model.path={save_model(tmp_path / 'model', intermediate_size=160)}",
-        "model.precision=fp8",
-        "run.steps=1",
+        f"model.path={tiny_mixture}", "model.precision=bf16", f"rollout.precision={name}", "run.steps=1"
     )
-    with pytest.warns(UserWarning, match="down_proj.weight ends within a block"):
+    export_run(run.path, tmp_path / "out", None, pytest.fail, packed=True)
+    theirs = load_reference(tmp_path / "out", dtype=torch.bfloat16).model.layers[1].mlp.experts.down_proj[5]
+    trained = run.weights()["model.layers.1.mlp.experts.5.down_proj.weight"]
+    torch.testing.assert_close(theirs, reference_rounding(trained, name).bfloat16(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.precision=fp8"], "takes the blocks of model.layers.0.mlp.experts.0.down_proj.weight"),
+        (["model.precision=nvfp4"], "misreads the scales of experts"),
+        (["model.precision=int4", 'model.keep_bf16=["layers.0"]'], "leaves out experts"),
+    ],
+)
+def test_an_export_warns_of_what_transformers_would_misread(train, tmp_path, overrides, message):
+    model = save_model(tmp_path / "model", "qwen3_moe", moe_intermediate_size=160)
+    run = train(f"model.path={model}", "run.steps=1", "rollout.max_new_tokens=1", *overrides)
+    with pytest.warns(UserWarning, match=message):
         export_run(run.path, tmp_path / "out", None, packed=True)
 
 
@@ -121,6 +139,7 @@ def test_an_evaluation_by_itself_measures_the_quantised_model(train, config, tmp
     ("overrides", "message"),
     [
         (["model.precision=fp8", "rollout.precision=int4"], "Set one of the two"),
+        (["model.precision=int4", "lora.rank=4"], "Set rollout.precision in its place"),
         (["rollout.precision=fp8", "algorithm.name=sft"], "samples nothing"),
         (["rollout.precision=fp8", "rollout.backend=sglang"], "rollout.precision is a low precision"),
         (["model.precision=int4", "rollout.backend=sglang"], "model.precision is a low precision"),

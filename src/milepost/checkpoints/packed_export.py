@@ -1,7 +1,7 @@
 """From a quantised run's weights to a model folder with the codes and scales that its engines held."""
 
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -71,11 +71,8 @@ class SavedPacked(NamedTuple):
         return cls(pretrained, weights, pretrained.untrained, plan, weights[_EMBEDDING].dtype)
 
     def write(self, warn: Callable[[str], None], folder: Path) -> None:
-        if isinstance(self.plan.format, Fp8) and (uneven := _with_partial_blocks(self.plan)):
-            warn(
-                f"{uneven} ends within a block of {Fp8.BLOCK}. Where transformers unpacks FP8 as it loads, "
-                "as on a CPU, it misreads such a matrix or refuses it."
-            )
+        if fault := _fault_of_transformers(self.plan, self.weights):
+            warn(f"transformers 5.17 does not load this export correctly, and may not say so: {fault}.")
         plain = [name for name in self.weights if name not in self.plan.unit_of]
         tensors = {
             **self.untrained,
@@ -90,9 +87,16 @@ class SavedPacked(NamedTuple):
         write_weights(tensors, {name: dtype_of(name, self.dtype) for name in plain}, folder)
 
 
-def _with_partial_blocks(plan: Quantisation) -> str | None:
-    for unit in plan.units:
-        for name, rows in zip(unit.weights, unit.heights, strict=True):
-            if any(side > Fp8.BLOCK and side % Fp8.BLOCK for side in (rows, unit.inputs)):
-                return name
+def _fault_of_transformers(plan: Quantisation, weights: Iterable[str]) -> str | None:
+    if isinstance(plan.format, Fp8):
+        for unit in plan.units:
+            for name, rows in zip(unit.weights, unit.heights, strict=True):
+                if any(side > Fp8.BLOCK and side % Fp8.BLOCK for side in (rows, unit.inputs)):
+                    return f"where it unpacks FP8, as on a CPU, it takes the blocks of {name} to be equal"
+        return None
+    are_packed = {name in plan.unit_of for name in weights if ".experts." in name}
+    if False in are_packed:
+        return "it leaves out experts that are not quantised"
+    if are_packed and plan.format.name in ("mxfp8", "nvfp4"):
+        return f"it misreads the scales of experts in {plan.format.name}"
     return None

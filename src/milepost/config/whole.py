@@ -213,6 +213,11 @@ class Config(Section):
                 f'rollout.precision is for the engines alone, but model.precision is "{model.precision}", '
                 "which covers both them and the trainer. Set one of the two"
             )
+        if model.is_quantised and self.lora:
+            raise ValueError(
+                f'model.precision is "{model.precision}", but an adapter that is trained on a quantised base '
+                "does not suit model.path, to which it is exported. Set rollout.precision in its place"
+            )
         if rollout.precision and self.is_supervised:
             raise ValueError('rollout.precision has no effect under "sft", which samples nothing. Remove it')
         if (model.is_quantised or rollout.precision) and rollout.backend == "sglang":

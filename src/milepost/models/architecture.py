@@ -108,9 +108,11 @@ class Architecture:
         return None if self.adapter else self.quantisation
 
     def engine_bytes(self, dtype: torch.dtype) -> int:
-        """Of an engine's weights."""
+        """Of an engine's weights, and the room to unpack them in."""
         plain, plan = self.parameters + self.adapter_parameters, self.quantisation
-        return (plain - plan.parameters) * dtype.itemsize + plan.nbytes if plan else plain * dtype.itemsize
+        if not plan:
+            return plain * dtype.itemsize
+        return (plain - plan.parameters) * dtype.itemsize + plan.nbytes + plan.working_bytes(dtype)
 
     def packs(self, with_images: bool) -> bool:
         return self.packs_trees

@@ -51,8 +51,8 @@ def read_blueprint(files: ModelFiles, trusts_code: bool) -> Blueprint:
     is_known = family in CONFIG_MAPPING and any(CONFIG_MAPPING[family] in kind for kind in kinds)
     if settings.get(SECTION) and not files.is_fp8:
         raise files.refusal(
-            "it is quantised, and not as FP8 in blocks of 128. Use the bf16 release of the same model, "
-            "which model.precision can quantise"
+            "it is quantised, and not as FP8 in blocks of 128. Use the model that it was made from, "
+            "such as its bf16 release or a run's final/, which model.precision can quantise"
         )
     if not is_known and not has_code:
         raise files.refusal(

@@ -69,7 +69,9 @@ def pass_bytes(
     tables = table * (1 if shape.tied_embeddings else 2)
     experts = shape.expert_parameters // len(shape.mixture.layers) // expert_ranks if shape.mixture else 0
     gathered = tables + 2 * (experts + (shape.parameters - shape.expert_parameters - tables) // shape.layers)
-    return 3 * chunk_bytes(device) + 8 * table + (_GATHERED_BYTES * gathered if sharded else 4 * experts)
+    rounding = shape.quantisation.working_bytes(torch.float32) if shape.quantisation else 0
+    whole = _GATHERED_BYTES * gathered if sharded else 4 * experts
+    return 3 * chunk_bytes(device) + 8 * table + whole + rounding
 
 
 def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: bool = False) -> Budget:
@@ -77,6 +79,8 @@ def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: boo
     # What a layer saves: two sums and their norms, qkv before and after RoPE, attention, and the MLP's.
     values = 4 * shape.hidden_size + 2 * shape.qkv_size + shape.query_heads * shape.head_dim
     values += _mlp_values(shape, config)
+    if (plan := shape.quantisation) and plan.in_training and plan.format.rounds_tokens:
+        values += shape.query_heads * shape.head_dim  # Attention's result, which is saved unrounded as well.
     if config.sequence_ranks > 1:  # Attention's inputs and result, once more as they were traded.
         values += shape.qkv_size + shape.query_heads * shape.head_dim
     # The plain kernels work in fp32, and save their intermediates too.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.core_model_loading import revert_weight_conversion
 
 from milepost.config import RolloutConfig, TrainConfig
@@ -108,6 +108,8 @@ class Checks:
             names = (name for name, weight in self._model.inner.named_parameters() if weight.requires_grad)
             ours = dict(zip(names, gradients, strict=True))
         else:
+            if self._pretrained.is_fp8:  # Undoing how it was loaded would quantise the gradients.
+                reference._weight_conversions = None
             ours, theirs = self._model.named_views(gradients), revert_weight_conversion(reference, theirs)
         # Some gradients are rounding alone, such as that of a bias on the keys.
         floor = _TOLERANCE * torch.nn.utils.get_total_norm(theirs.values())
@@ -205,12 +207,15 @@ class Checks:
     def _load_reference(self, name: str) -> Any:
         shape = self._shape
         loader = shape.blueprint.loader if isinstance(shape, GeneralArchitecture) else AutoModelForCausalLM
+        is_fp8 = self._pretrained.is_fp8 and name == self._pretrained.name
+        unpacking = {"quantization_config": FineGrainedFP8Config(dequantize=True)} if is_fp8 else {}
         loaded: Any = loader.from_pretrained(
             name,
             dtype=torch.float32,
             trust_remote_code=self._pretrained.trusts_code,
             output_loading_info=True,
             attn_implementation="eager",
+            **unpacking,
         )
         reference, report = loaded
         if unfit := report["missing_keys"] | (report["unexpected_keys"] - self._pretrained.untrained.keys()):

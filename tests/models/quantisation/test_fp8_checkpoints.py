@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from milepost import InputError
+from milepost.config import ModelConfig
 from milepost.models import Pretrained
+from milepost.verification import verify
 from tests.support.models import all_logits, load_decoder, load_reference, random_tokens, save_model
 
 TOKENS = random_tokens(np.random.default_rng(0), 24)
@@ -63,6 +65,14 @@ def test_an_fp8_engine_holds_the_published_codes(fp8, dtype):
 def test_its_successor_does_not_claim_to_be_in_fp8(fp8, tmp_path):
     Pretrained(str(fp8)).write_description((), torch.bfloat16, tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"family": "qwen3_moe", "moe_intermediate_size": 128}], ids=["dense", "mixture"]
+)
+def test_verify_passes_one(tmp_path, settings):
+    report = verify(ModelConfig(path=str(save_fp8(tmp_path, **settings)), device="cpu"), False)
+    assert not report.failed, str(report)
 
 
 def test_transformers_modules_take_one_too(tmp_path):

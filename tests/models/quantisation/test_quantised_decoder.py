@@ -94,6 +94,14 @@ def test_experts_gradients_are_those_of_their_rounded_weights(tiny_mixture):
     assert all(map(torch.equal, named_gradients(ours).values(), named_gradients(plain).values()))
 
 
+def test_runs_of_experts_and_tokens_give_the_bits_of_the_whole(glm, monkeypatch):
+    model = load_decoder(glm, precision="nvfp4")
+    whole = all_logits(model, TOKENS)
+    monkeypatch.setattr("milepost.models.quantisation.layers.VALUES_AT_A_TIME", 1000)
+    assert torch.equal(all_logits(model, TOKENS), whole)
+    assert torch.equal(all_logits(model.for_engine(), TOKENS), whole)
+
+
 def test_patterns_keep_matrices_as_they_are(glm):
     model = load_decoder(glm, precision="int4", keep_bf16=("layers.[01]", "down_proj", "shared_experts"))
     weights = model.for_engine().named_weights()

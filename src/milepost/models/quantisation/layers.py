@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from milepost.kernels.products import SeenAs, as_it_is
 from milepost.models.quantisation.formats import Format
-from milepost.models.quantisation.plan import Quantisation, Stack
+from milepost.models.quantisation.plan import VALUES_AT_A_TIME, Quantisation, Stack
 
 
 class Multiply(Protocol):
@@ -43,7 +43,9 @@ class Packed(nn.Module):
         stack, copies = self._stack, len(self._stack.copies)
         fields = [codes.view(copies, sum(stack.heights), -1)]
         fields += [scales.unflatten(0, (copies, -1)) for scales in self.scales]
-        weight = self._format.unpack(fields, stack.heights).to(x.dtype)
+        weight = x.new_empty(copies, sum(stack.heights), stack.inputs)
+        for run in _runs(weight):
+            weight[run] = self._format.unpack([field[run] for field in fields], stack.heights)
         return multiply(_tokens(x, self._format), weight.view(*codes.shape[:-1], stack.inputs))
 
     def named_parts(self, codes: Tensor) -> dict[str, tuple[Tensor, int, int]]:
@@ -81,7 +83,15 @@ def _tokens(x: Tensor, kind: Format) -> Tensor:
 
 def _round(values: Tensor, kind: Format, heights: tuple[int, ...]) -> Tensor:
     copies = values.reshape(-1, sum(heights), values.shape[-1])
-    return kind.unpack(kind.pack(copies, heights), heights).to(values.dtype).view(values.shape)
+    result = copies.new_empty(copies.shape)
+    for run in _runs(copies):
+        result[run] = kind.unpack(kind.pack(copies[run], heights), heights)
+    return result.view(values.shape)
+
+
+def _runs(copies: Tensor) -> list[slice]:
+    count = max(1, VALUES_AT_A_TIME // (copies.shape[1] * copies.shape[2]))
+    return [slice(start, start + count) for start in range(0, len(copies), count)]
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -11,6 +11,11 @@ from torch import Tensor
 
 from milepost.models.quantisation.formats import Field, Format
 
+VALUES_AT_A_TIME = 2**24
+"""Experts and tokens are quantised in runs of about so many, which bounds the temporaries."""
+_TEMPORARY_BYTES = 20
+"""For each of those values. It was measured for NVFP4, which takes the most."""
+
 
 class Stack(NamedTuple):
     """Matrices that take one input, and so lie one under another in a tensor."""
@@ -66,6 +71,11 @@ class Quantisation:
     def nbytes(self) -> int:
         fields = (field for stack in self.stacks for field, _, _ in stack.fields(self.format))
         return sum(math.prod(field.shape) * field.dtype.itemsize for field in fields)
+
+    def working_bytes(self, dtype: torch.dtype) -> int:
+        """What one product takes while it runs: its unpacked matrices, and the quantiser's temporaries."""
+        at_a_time = max(VALUES_AT_A_TIME, *(unit.parameters for unit in self.units))
+        return max(stack.parameters for stack in self.stacks) * dtype.itemsize + _TEMPORARY_BYTES * at_a_time
 
     def pack(
         self, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, device: torch.device

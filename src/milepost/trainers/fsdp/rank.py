@@ -160,6 +160,7 @@ class Rank:
 
     @remote
     def forward_backward(self, passes: list[Pass], loss: Loss) -> Scored:
+        self._drop_packed()  # Its memory is the micro-batches'.
         tally = Tally(self._device)
         for batch, inputs, recompute in passes:
             own = upload_inputs(inputs, self._device)
@@ -173,8 +174,7 @@ class Rank:
             sums = [dist.all_reduce(g, group=replicas, async_op=True) for g in self._optimizer.gradients]
             for work in sums:
                 work.wait()
-        if self._packed:
-            self._packed.forget()
+        self._drop_packed()
         return self._optimizer.step(denominator)
 
     @remote
@@ -213,11 +213,14 @@ class Rank:
 
     @remote
     def restore(self, saved: SavedState) -> None:
-        if self._packed:
-            self._packed.forget()
+        self._drop_packed()
         for tensors, target in zip(saved.read(), self._state().values(), strict=True):
             target.load(tensors.items())
         self._optimizer.resume(saved.position.updates)
+
+    def _drop_packed(self) -> None:
+        if self._packed:
+            self._packed.forget()
 
     def _state(self) -> dict[str, ShardedWeights]:
         optimizer = self._optimizer
