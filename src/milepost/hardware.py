@@ -95,5 +95,6 @@ def explaining_out_of_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise RunError(
             "The GPU ran out of memory. Lower train.tokens_per_microbatch, rollout.kv_cache_tokens or "
-            f"rollout.max_running_requests, or set train.recompute_activations = true.\n{error}"
+            "rollout.max_running_requests, or set train.recompute_activations = true, or "
+            f'train.optimizer_state to "host" or "disk".\n{error}'
         ) from error

@@ -287,7 +287,7 @@ def test_running_out_of_memory_names_the_settings(train, monkeypatch):
         raise torch.OutOfMemoryError("tried to allocate 2 GiB")
 
     monkeypatch.setattr(learner, "policy_loss", exhausted)
-    with pytest.raises(milepost.RunError, match=r"(?s)tokens_per_microbatch.*2 GiB"):
+    with pytest.raises(milepost.RunError, match=r"(?s)tokens_per_microbatch.*optimizer_state.*2 GiB"):
         train()
 
 

@@ -123,7 +123,7 @@ def test_a_step_changes_all_but_the_router_bias_and_frozen_experts(tmp_path, dev
 
     held = {t.data_ptr(): t.nbytes for t in trainer.model.tensors()}
     shape, optimizer = trainer.model.architecture, trainer.optimizer
-    actual = sum(held.values()) + 4 * sum(master.nbytes for master in optimizer.masters)
+    actual = sum(held.values()) + 4 * sum(master.nbytes for master in optimizer.masters.tensors)
     planned = state_bytes(shape, torch.bfloat16, False, freeze * shape.expert_parameters)
     assert planned == pytest.approx(actual, rel=0.02)
 

@@ -51,6 +51,12 @@ class Plan:
         return self.config.weights.dir or self.folder.weights
 
     @property
+    def scratch_dir(self) -> Path | None:
+        """Of the optimizer, if its state lies on disk."""
+        train = self.config.train
+        return (train.scratch_dir or self.folder.scratch) if train.optimizer_state == "disk" else None
+
+    @property
     def most_episodes(self) -> tuple[int, int]:
         """That are under way at once in training, and in an evaluation."""
         config = self.config

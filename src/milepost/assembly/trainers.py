@@ -9,6 +9,7 @@ import torch
 
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.layout import Layout
+from milepost.assembly.optimizer_room import check_optimizer_room, rank_footprint, smaller_state
 from milepost.assembly.plan import Plan
 from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import Config, TrainConfig
@@ -47,14 +48,19 @@ def check_trainers(plans: Sequence[Plan]) -> None:
     config, inputs, layout = plans[0].config, plans[0].inputs, plans[0].layout
     weights, shards = weight_bytes(inputs, layout), config.train.ranks // config.train.replicas
     frozen = frozen_parameters(inputs.architecture, config.train)
-    state = state_bytes(inputs.architecture, layout.dtype, not layout.trainer_is_here, frozen)
+    states = [
+        state_bytes(inputs.architecture, layout.dtype, not layout.trainer_is_here, frozen, plan.config.train)
+        for plan in plans
+        for _ in range(1 + plan.config.algorithm.has_critic)
+    ]
     # A rank in a process of its own casts its shards in order to send them.
     copies = 0 if config.lora else bool(config.algorithm.kl_coef) + (not layout.trainer_is_here)
     shared = frozen * layout.dtype.itemsize if layout.trainer_is_here else 0
-    others = sum(1 + plan.config.algorithm.has_critic for plan in plans) - 1
     rank_bytes = (
-        state + others * (state - shared * bool(config.lora)) + copies * (weights - shared)
+        sum(states) - (len(states) - 1) * shared * bool(config.lora) + copies * (weights - shared)
     ) // shards
+    streamed, on_gpu = rank_footprint(plans), layout.device.type == "cuda"
+    rank_bytes += streamed.device + (0 if on_gpu else streamed.host)
     can_freeze = inputs.architecture.mixture and not frozen
     for place, slot in {slot.place: slot for slot in layout.trainer}.items():
         needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(
@@ -64,10 +70,12 @@ def check_trainers(plans: Sequence[Plan]) -> None:
             raise InputError(
                 f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and "
                 f"optimizer, engines included, and {place} has {free / 2**30:.1f} GiB free. Free some "
-                f"memory, raise train.ranks, {'set train.freeze_experts, ' if can_freeze else ''}"
+                f"memory, {smaller_state(plans, on_gpu)}raise train.ranks, "
+                f"{'set train.freeze_experts, ' if can_freeze else ''}"
                 f"{'' if config.lora else 'add [lora], '}"
                 "or choose a smaller model or fewer engines."
             )
+    check_optimizer_room(plans)
 
 
 def _check_parallelism(shape: Architecture, config: TrainConfig) -> None:
@@ -100,6 +108,7 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
         nonlocal base
         config, shape = plan.config, replace(plan.inputs.architecture, is_critic=is_critic)
         train = config.critic_training if is_critic else config.train
+        train = train.model_copy(update={"scratch_dir": plan.scratch_dir})
         keep_reference = config.algorithm.kl_coef > 0 and not is_critic
         staging = layout.staging_bytes(weight_bytes(plan.inputs, layout))
         if not layout.trainer_is_here:

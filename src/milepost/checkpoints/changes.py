@@ -39,6 +39,8 @@ _MAY_CHANGE = (
     "train.expert_ranks",
     "train.gpus",
     "train.rank_timeout_s",
+    "train.optimizer_state",
+    "train.scratch_dir",
     "train.tokens_per_microbatch",
     "train.recompute_activations",
     "train.share_prefixes",

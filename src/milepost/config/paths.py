@@ -62,6 +62,7 @@ _ANCHORS: dict[tuple[str, str], Callable[[str, Path], str]] = {
     ("schedule", "buffer"): _code,
     ("algorithm", "advantage"): _code,
     ("algorithm", "loss"): _code,
+    ("train", "scratch_dir"): _absolute,
     ("distill", "teacher"): _model,
     ("weights", "dir"): _absolute,
     ("sglang", "command"): _argument,

@@ -246,6 +246,12 @@ class TrainConfig(Section):
     """AdamW's weight decay, on matrices only."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """A longer gradient is scaled down to this norm."""
+    optimizer_state: Literal["device", "host", "disk"] = "device"
+    """Where the master weights and AdamW's moments lie between updates. The results are the same."""
+    optimizer_moments: Literal["fp32", "bf16"] = "fp32"
+    """What the moments are stored in. `bf16` halves them, and rounds them stochastically."""
+    scratch_dir: Location | None = None
+    """For `optimizer_state = "disk"`, a folder on a local disk. Unless given, `scratch/` in `run.dir`."""
     updates_per_step: int = Field(default=1, ge=1)
     """Optimizer updates in a step, each on its share of the groups. Clipping acts from the second."""
     tokens_per_microbatch: int | None = Field(default=None, ge=1)
@@ -275,6 +281,15 @@ class TrainConfig(Section):
         if self.gpus and len(self.gpus) != self.ranks:
             raise ValueError(
                 f"train.gpus lists {len(self.gpus)} GPUs, but train.ranks is {self.ranks}. List one for each"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _scratch_is_used(self) -> Self:
+        if self.scratch_dir and self.optimizer_state != "disk":
+            raise ValueError(
+                f'train.scratch_dir has no effect, since train.optimizer_state is "{self.optimizer_state}". '
+                'Remove it, or set that to "disk"'
             )
         return self
 

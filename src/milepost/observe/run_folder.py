@@ -29,6 +29,7 @@ class RunFolder:
         self.config_file = self.path / "config.toml"
         self.checkpoints = self.path / CHECKPOINTS
         self.logs = self.path / "logs"
+        self.scratch = self.path / "scratch"
         self.snapshots = self.path / "snapshots"
         self.weights = self.path / "weights"
         self.has_begun = False

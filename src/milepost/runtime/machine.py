@@ -10,6 +10,7 @@ import torch
 
 from milepost import hardware
 from milepost.runtime import cuda_driver
+from milepost.runtime.disks import Disk, disk_under
 from milepost.runtime.local import LocalProcess, python_command
 from milepost.runtime.workers import LOOPBACK, Launch, Place
 
@@ -34,6 +35,9 @@ class Machine:
 
     def has(self, path: Path) -> bool:
         return path.exists()
+
+    def disk_under(self, folder: Path) -> Disk:
+        return disk_under(folder)
 
     def launch(self, launch: Launch, gpus: Sequence[int]) -> "LocalWorker":
         return LocalWorker(launch, Place(self.place.address, tuple(self.place.gpus[gpu] for gpu in gpus)))

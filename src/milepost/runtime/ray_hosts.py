@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from milepost.errors import InputError, RunError
+from milepost.runtime.disks import Disk
 from milepost.runtime.ray_keeper import Ending, installation
 from milepost.runtime.workers import Launch, Place
 
@@ -59,6 +60,9 @@ class RayHost:
 
     def has(self, path: Path) -> bool:
         return bool(self._ask("has", path)[1])
+
+    def disk_under(self, folder: Path) -> Disk:
+        return Disk(*self._ask("disk_under", folder)[1])
 
     def launch(self, launch: Launch, gpus: Sequence[int]) -> "RayWorker":
         key = secrets.token_hex(8)

@@ -12,6 +12,7 @@ import PIL
 import psutil
 import torch
 
+from milepost.runtime.disks import Disk
 from milepost.runtime.machine import LocalWorker, Machine
 from milepost.runtime.workers import Launch, Place
 
@@ -53,6 +54,9 @@ class Keeper:
 
     def has(self, path: Path) -> bool:
         return self._machine.has(path)
+
+    def disk_under(self, folder: Path) -> Disk:
+        return self._machine.disk_under(folder)
 
     def launch(self, key: str, launch: Launch, gpus: Sequence[int]) -> tuple[Place, int]:
         worker = self._machine.launch(launch, gpus)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from milepost.runtime.disks import Disk
+
 LOOPBACK = "127.0.0.1"
 TOKEN_VARIABLE = "MILEPOST_TOKEN"
 """Secrets reach a worker in its environment, since every user of a machine can read its command line."""
@@ -69,6 +71,8 @@ class Host(Protocol):
         """Of one of its GPUs, or else of its own memory."""
 
     def has(self, path: Path) -> bool: ...
+
+    def disk_under(self, folder: Path) -> Disk: ...
 
     def launch(self, launch: Launch, gpus: Sequence[int]) -> Worker:
         """The worker sees these GPUs alone, numbered from 0. Raises OSError if it cannot be started."""

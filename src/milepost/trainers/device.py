@@ -10,12 +10,12 @@ from torch import Tensor
 from milepost.config import TrainConfig
 from milepost.hardware import free_bytes
 from milepost.models import NOTHING_MORE, Model, NamedWeights, TokenScores, Wanted
-from milepost.models.model import copy_weights
 from milepost.trace import Ints, Trace
 from milepost.trainers.batching import micro_batches, rows_of
+from milepost.trainers.columns import ColumnWeights, Resident
 from milepost.trainers.memory import Budget, plan_budget
-from milepost.trainers.optimizer import Optimizer
 from milepost.trainers.packing import MicroBatch
+from milepost.trainers.placement import make_optimizer
 from milepost.trainers.protocol import Backward, Loss, Snapshot, Update
 from milepost.trainers.scoring import Scorer, Tally, in_trace_order, inputs_for, score_traces, upload_inputs
 from milepost.trainers.snapshots import (
@@ -50,7 +50,8 @@ class DeviceTrainer:
         self._config, self._reserved_bytes, self._untrained = config, reserved_bytes, untrained or {}
         self.dtype = dtype
         self.model = masters if dtype == masters.dtype else masters.copy(dtype)
-        self.optimizer = Optimizer([p.detach() for p in masters.trained()], config, steps)
+        casts = () if self.model is masters else self.model.trained()
+        self.optimizer = make_optimizer([p.detach() for p in masters.trained()], config, steps, casts=casts)
         for parameter, total in zip(self.model.trained(), self.optimizer.gradients, strict=True):
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
         self._reference = self.model if self.model.architecture.adapter else None
@@ -102,41 +103,46 @@ class DeviceTrainer:
         return self.model.published_weights().items()
 
     def state(self) -> TrainerState:
-        """Views, not copies, of what is trained."""
-        optimizer = self.optimizer
-        return TrainerState(
-            *map(self.model.named_views, (optimizer.masters, optimizer.means, optimizer.squares))
-        )
+        """Of what is trained: views of what is resident, and whole copies of what is streamed."""
+        return TrainerState(*({name: tensor for name, _, tensor in part.shards()} for part in self._state()))
 
     def position(self) -> Position:
         return Position(self.optimizer.updates, self.budget.tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
-        masters = self.state().masters
+        if self._config.optimizer_state == "disk":
+            return False
+        masters = self.model.named_views(self.optimizer.masters.tensors)
         fixed = sum(weight.nbytes for name, weight in self.weights() if name not in masters)
-        size = fixed + 3 * sum(master.nbytes for master in self.optimizer.masters)
+        size = fixed + 3 * sum(master.nbytes for master in self.optimizer.masters.tensors)
         return size <= COPY_SHARE * free_bytes(torch.device("cpu"))
 
     def snapshot(self, *, whole_state: bool, copy: bool) -> Snapshot:
-        weights, (masters, means, squares) = self.model.published_weights(), self.state()
-        parts = (
-            {MODEL: {**weights, **masters}, MEANS: means, SQUARES: squares}
+        weights = self.model.published_weights().items()
+        parts: Mapping[str, WholeWeights] = (
+            dict(zip((MODEL, MEANS, SQUARES), self._state(beside_masters=weights), strict=True))
             if whole_state
-            else {MODEL: weights}
+            else {MODEL: WholeWeights(weights)}
         )
-        return RankSnapshot(
-            {part: WholeWeights(parts[part].items()) for part in parts}, self._untrained, copy
-        )
+        return RankSnapshot(parts, self._untrained, copy)
 
     def restore(self, saved: SavedState) -> None:
-        for tensors, targets in zip(saved.read(), self.state(), strict=True):
-            copy_weights(tensors.items(), targets)
+        for tensors, target in zip(saved.read(), self._state(), strict=True):
+            target.load(tensors.items())
         self.optimizer.resume(saved.position.updates)
         self._copy_masters()
         self._resumed_tokens = saved.position.microbatch_tokens
 
     def _copy_masters(self) -> None:
-        torch._foreach_copy_([p.detach() for p in self.model.trained()], self.optimizer.masters)
+        """Runs whenever they have changed. Streamed ones were cast into the model as they passed."""
+        if isinstance(masters := self.optimizer.masters, Resident):
+            torch._foreach_copy_([p.detach() for p in self.model.trained()], list(masters.tensors))
+
+    def _state(self, beside_masters: NamedWeights = ()) -> list[ColumnWeights]:
+        return [
+            ColumnWeights(column, self.model.named_views(column.tensors), others)
+            for column, others in zip(self.optimizer.columns, (beside_masters, (), ()), strict=True)
+        ]
 
     def _pack(self, traces: Sequence[Trace]) -> Iterable[MicroBatch]:
         return micro_batches(traces, self._config, self.model.architecture, self.budget.tokens)

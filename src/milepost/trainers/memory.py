@@ -7,6 +7,7 @@ import torch
 from milepost.config import TrainConfig
 from milepost.models import Architecture, Decoder, Model
 from milepost.models.head import chunk_bytes
+from milepost.trainers.streaming.footprint import Footprint, footprint, is_streamed, stores_masters
 
 _USABLE_SHARE = 0.8
 """Allocators waste the rest."""
@@ -40,11 +41,34 @@ class Budget(NamedTuple):
         return tokens > self.tokens_without_recomputation
 
 
-def state_bytes(shape: Architecture, dtype: torch.dtype, sharded: bool, frozen_parameters: int = 0) -> int:
-    """Master weights, gradient sums and two moments, and the model where it has storage of its own."""
-    each = 16 + (0 if sharded or dtype == torch.float32 else dtype.itemsize)
+def state_bytes(
+    shape: Architecture,
+    dtype: torch.dtype,
+    sharded: bool,
+    frozen_parameters: int = 0,
+    config: TrainConfig | None = None,
+) -> int:
+    """Master weights, gradient sums and two moments, and the model where it has storage of its own.
+
+    What `config` has streamed is left out, for `streamed_bytes` to count.
+    """
+    is_cast = _is_cast(dtype, sharded)
+    each = 16 + dtype.itemsize * is_cast
+    if config and is_streamed(config):
+        each -= 8 + 4 * stores_masters(config, is_cast)
     trained = shape.parameters + shape.adapter_parameters - frozen_parameters
     return trained * each + frozen_parameters * dtype.itemsize
+
+
+def streamed_bytes(shape: Architecture, dtype: torch.dtype, sharded: bool, config: TrainConfig) -> Footprint:
+    """Of one rank."""
+    trained = shape.parameters + shape.adapter_parameters - frozen_parameters(shape, config)
+    return footprint(trained // (config.ranks // config.replicas), config, _is_cast(dtype, sharded))
+
+
+def _is_cast(dtype: torch.dtype, sharded: bool) -> bool:
+    """Whether the model has parameters beside the masters. FSDP casts only as it gathers."""
+    return not sharded and dtype != torch.float32
 
 
 def frozen_parameters(shape: Architecture, config: TrainConfig) -> int:

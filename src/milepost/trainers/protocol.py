@@ -87,7 +87,7 @@ class Trainer(Protocol):
     def position(self) -> Position: ...
 
     def can_copy_state(self) -> bool:
-        """Whether host memory has room for a copy of the master weights and moments."""
+        """Whether host memory has room for a copy of the masters and moments. Never if they lie on disk."""
 
     def snapshot(self, *, whole_state: bool, copy: bool) -> Snapshot:
         """Of the master weights and moments, or else of the weights that the model computes with.

@@ -89,6 +89,7 @@ class RankSnapshot:
             for file, tensors in self._files:
                 write_file(tensors, folder / file)
                 hashes[folder / file] = hash_file(folder / file, sync=self._ranks > 1)
+                tensors.clear()  # Before the next file's are gathered.
         except OSError:
             for _ in self._files:  # The other ranks are still gathering theirs.
                 pass

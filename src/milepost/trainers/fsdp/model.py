@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from milepost.models import Model, NamedWeights
+from milepost.trainers.columns import Column
 from milepost.trainers.fsdp.experts import DealtExperts
 from milepost.trainers.fsdp.mesh import Mesh
 from milepost.trainers.fsdp.weights import Holding, ShardedWeights
@@ -87,12 +88,15 @@ class ShardedModel:
         numbers = {rows.tensor for rows in self.whole.published_rows.values()}
         return self._named({number: self._holdings[number] for number in numbers}, as_stored)
 
-    def named(self, shards: Sequence[Tensor]) -> ShardedWeights:
-        """For any tensors that are sharded as `shards` are."""
-        pairs = zip(self._trained, shards, strict=True)
-        return self._named({n: self._holdings[n]._replace(own=shard) for n, shard in pairs}, as_stored=True)
+    def named(self, column: Column) -> ShardedWeights:
+        """For any column that is sharded as `shards` are."""
+        pairs = zip(self._trained, column.tensors, strict=True)
+        holdings = {n: self._holdings[n]._replace(own=shard) for n, shard in pairs}
+        return self._named(holdings, as_stored=True, column=column)
 
-    def _named(self, holdings: dict[int, Holding], as_stored: bool) -> ShardedWeights:
+    def _named(
+        self, holdings: dict[int, Holding], as_stored: bool, column: Column | None = None
+    ) -> ShardedWeights:
         places = {name: rows for name, rows in self.whole.named_rows.items() if rows.tensor in holdings}
         specs = []
         for name, rows in places.items():
@@ -100,7 +104,7 @@ class ShardedModel:
             specs.append(Spec.of(name, shape.to(holdings[rows.tensor].own.dtype) if as_stored else shape))
         axes = {rows.tensor: rows.axes for rows in places.values()}
         holdings = {number: holding.merging(axes[number]) for number, holding in holdings.items()}
-        return ShardedWeights(specs, places, holdings, self._group, self.whole.device)
+        return ShardedWeights(specs, places, holdings, self._group, self.whole.device, column)
 
     def _shard(self, module: nn.Module, group: dist.ProcessGroup) -> None:
         policy = MixedPrecisionPolicy(self.whole.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -28,8 +28,8 @@ from milepost.trainers.fsdp.mesh import make_mesh
 from milepost.trainers.fsdp.model import ShardedModel
 from milepost.trainers.fsdp.weights import ShardedWeights
 from milepost.trainers.memory import Budget, frozen_dtype, plan_budget
-from milepost.trainers.optimizer import Optimizer
 from milepost.trainers.packing import MicroBatch
+from milepost.trainers.placement import make_optimizer
 from milepost.trainers.protocol import Loss, Update
 from milepost.trainers.scoring import Scored, Tally, upload_inputs
 from milepost.trainers.snapshots import MEANS, MODEL, SQUARES, RankSnapshot, SavedState
@@ -128,7 +128,9 @@ class Rank:
         self._reference = self._model if shape.adapter else None
         if settings.keep_reference and not self._reference:
             self._reference = load_model(settings.dtype)
-        self._optimizer = Optimizer(self._model.shards, settings.train, settings.steps, self._mesh.shards)
+        self._optimizer = make_optimizer(
+            self._model.shards, settings.train, settings.steps, self._mesh.shards
+        )
         self._model.sum_gradients_into(self._optimizer.gradients)
         self._weights, shards = self._model.weights(as_stored=False), self._mesh.shards
         if shape.packing:
@@ -225,4 +227,4 @@ class Rank:
     def _state(self) -> dict[str, ShardedWeights]:
         optimizer = self._optimizer
         parts = {MODEL: optimizer.masters, MEANS: optimizer.means, SQUARES: optimizer.squares}
-        return {part: self._model.named(shards) for part, shards in parts.items()}
+        return {part: self._model.named(column) for part, column in parts.items()}

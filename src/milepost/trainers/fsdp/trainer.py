@@ -98,6 +98,8 @@ class ShardedTrainer:
         return Position(self._updates, self.budget.tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
+        if self._config.optimizer_state == "disk":
+            return False
         shape = self._shape
         frozen = 0 if shape.adapter else frozen_parameters(shape, self._config)
         trained = shape.adapter_parameters or shape.parameters - frozen

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from milepost.models import NamedWeights
 from milepost.models.model import Rows, pair_weights
+from milepost.trainers.columns import Column, Resident
 from milepost.weights.shards import Shard, Spec
 
 
@@ -42,8 +43,10 @@ class ShardedWeights:
         holdings: Mapping[int, Holding],
         group: dist.ProcessGroup,
         device: torch.device,
+        column: Column | None = None,
     ) -> None:
-        self.specs, self.device = specs, device
+        """With `column`, the holdings are its tensors, and their values are reached through it."""
+        self.specs, self.device, self._column = specs, device, column or Resident()
         self._places, self._holdings, self._group = places, holdings, group
         self._dtypes = {places[spec.name].tensor: spec.torch_dtype for spec in specs}
 
@@ -51,7 +54,7 @@ class ShardedWeights:
         for view in self._views():
             number = self._places[view.name].tensor
             if self._group.rank() == 0 or not self._holdings[number].is_replicated:
-                yield view._replace(tensor=view.tensor.to(self._dtypes[number]))
+                yield view._replace(tensor=self._read(view.tensor).to(self._dtypes[number]))
 
     def gather(self, names: Sequence[str]) -> list[Tensor]:
         """Neighbouring weights travel together."""
@@ -73,7 +76,10 @@ class ShardedWeights:
         ours = {id(shapes[shard.name]): shard for shard in self._views()}
         for whole, shape in pair_weights(weights, shapes):
             if shard := ours.get(id(shape)):
-                shard.tensor.copy_(whole[shard.first_row : shard.first_row + len(shard.tensor)])
+                self._column.write(shard.tensor, whole[shard.first_row : shard.first_row + len(shard.tensor)])
+
+    def _read(self, part: Tensor) -> Tensor:
+        return self._column.read(part).to(self.device)
 
     def _views(self) -> Iterator[Shard]:
         for name, (number, start, end, _) in self._places.items():
@@ -87,17 +93,17 @@ class ShardedWeights:
         holding, group, dtype = self._holdings[number], self._group, self._dtypes[number]
         own, rank = holding.own, group.rank()
         if holding.is_replicated:
-            return own[wanted.start : wanted.stop].to(dtype)
+            return self._read(own[wanted.start : wanted.stop]).to(dtype)
         parts = [_common(held, wanted) for held in holding.rows]
-        ours = _part(own, holding.rows[rank], parts[rank]) if parts[rank] else own[:0]
+        ours = self._read(_part(own, holding.rows[rank], parts[rank]) if parts[rank] else own[:0])
         holders = sorted((n for n, part in enumerate(parts) if part), key=lambda n: parts[n].start)
         if 2 * len(holders) > len(parts):
-            padded = own.new_empty(max(map(len, parts)), *own.shape[1:], dtype=dtype)
+            padded = ours.new_empty(max(map(len, parts)), *own.shape[1:], dtype=dtype)
             padded[: len(ours)] = ours
             every = padded.new_empty(len(parts) * len(padded), *own.shape[1:])
             dist.all_gather_into_tensor(every, padded, group)
             return torch.cat([every[n * len(padded) :][: len(parts[n])] for n in holders])
-        whole = own.new_empty(len(wanted), *own.shape[1:], dtype=dtype)
+        whole = ours.new_empty(len(wanted), *own.shape[1:], dtype=dtype)
         for holder in holders:
             rows = _part(whole, wanted, parts[holder])
             dist.broadcast(rows.copy_(ours) if holder == rank else rows, group=group, group_src=holder)

@@ -1,0 +1,92 @@
+"""Whether each trainer's machine has room for the optimizer state that leaves the device."""
+
+import gc
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from milepost.assembly.plan import Plan
+from milepost.errors import InputError
+from milepost.models.shard_files import FILE_BYTES
+from milepost.runtime.disks import Disk
+from milepost.runtime.workers import LOOPBACK, Host
+from milepost.trainers.memory import streamed_bytes
+from milepost.trainers.streaming.footprint import Footprint
+
+
+def rank_footprint(plans: Sequence[Plan]) -> Footprint:
+    """Of all the optimizers in one rank: each adapter's, and each critic's."""
+    footprints = [
+        streamed_bytes(
+            plan.inputs.architecture, plan.layout.dtype, not plan.layout.trainer_is_here, plan.config.train
+        )
+        for plan in plans
+        for _ in range(1 + plan.config.algorithm.has_critic)
+    ]
+    return Footprint(*map(sum, zip(*footprints, strict=True)))
+
+
+def check_optimizer_room(plans: Sequence[Plan]) -> None:
+    if all(plan.config.train.optimizer_state == "device" for plan in plans):
+        return
+    gc.collect()  # An earlier run in this process may still hold its stores.
+    slots = plans[0].layout.trainer
+    ranks = Counter(slot.place.address for slot in slots)
+    for address, host in {slot.place.address: slot.host for slot in slots}.items():
+        machine = "this machine" if address == LOOPBACK else f"the machine {address}"
+        _check_memory(plans, host, ranks[address], machine)
+        _check_disks(plans, host, ranks[address], machine)
+
+
+def smaller_state(plans: Sequence[Plan], on_gpu: bool) -> str:
+    """The remedies for a full device that are left, to stand in a list of others."""
+    configs = [plan.config.train for plan in plans]
+    if any(config.optimizer_state == "device" for config in configs) and on_gpu:
+        return 'set train.optimizer_state to "host" or "disk", '
+    if any(config.optimizer_state != "disk" for config in configs) and not on_gpu:
+        return 'set train.optimizer_state to "disk", '
+    return ""
+
+
+def _check_memory(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
+    _, in_memory, on_disk = rank_footprint(plans)
+    saving = min(FILE_BYTES, in_memory + on_disk)  # A checkpoint passes through memory a file at a time.
+    if (needed := ranks * (in_memory + saving)) <= (free := host.free_bytes(None)):
+        return
+    held = [plan.config.train for plan in plans if plan.config.train.optimizer_state == "host"]
+    remedies = ["Free some memory", *['set train.optimizer_state to "disk"'] * bool(held)]
+    remedies += ['set train.optimizer_moments to "bf16"'] * any(c.optimizer_moments == "fp32" for c in held)
+    raise InputError(
+        f"train.optimizer_state: the optimizer needs {needed / 2**30:.1f} GiB of host memory, and {machine} "
+        f"has {free / 2**30:.1f} GiB free. {', or '.join(remedies)}."
+    )
+
+
+def _check_disks(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
+    needed = Counter[str]()  # By mount, since adapters' folders may lie on one.
+    for plan in plans:
+        if folder := plan.scratch_dir:
+            _check_usable(folder, disk := host.disk_under(folder), machine)
+            needed[disk.mount] += ranks * rank_footprint([plan]).disk
+            if needed[disk.mount] > disk.free_bytes:
+                can_shrink = plan.config.train.optimizer_moments == "fp32"
+                shrink = ', or set train.optimizer_moments to "bf16"' * can_shrink
+                raise InputError(
+                    f"train.scratch_dir: the optimizer needs {needed[disk.mount] / 2**30:.1f} GiB in "
+                    f"{folder}, where {machine} has {disk.free_bytes / 2**30:.1f} GiB free. Free some space, "
+                    f"or set train.scratch_dir to a folder on a larger disk{shrink}."
+                )
+
+
+def _check_usable(folder: Path, disk: Disk, machine: str) -> None:
+    if disk.refusal:
+        raise InputError(
+            f"train.scratch_dir: {folder} cannot be written to on {machine}: {disk.refusal}. "
+            "Set train.scratch_dir to another folder."
+        )
+    if disk.is_memory:
+        raise InputError(
+            f"train.scratch_dir: {folder} lies in the RAM of {machine} ({disk.mount} is a "
+            f"{disk.file_system}), so it would save no memory. Set train.scratch_dir to a folder on a local "
+            'disk, or train.optimizer_state to "host".'
+        )
