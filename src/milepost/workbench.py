@@ -15,7 +15,7 @@ from milepost.assembly import Run, assemble
 from milepost.assembly.workbench import BackgroundRun, for_own_loop
 from milepost.config import load_config
 from milepost.config.load import Source
-from milepost.errors import InputError
+from milepost.errors import InputError, RunError
 from milepost.observe.metrics import Metrics, failure_warnings, training_metrics
 from milepost.observe.run_folder import writing
 from milepost.observe.steps import write_model_step
@@ -37,6 +37,7 @@ class Workbench:
         self._attempts = Counter[str]()
         self._opened: Run | None = None
         self._steps = self._synced = 0
+        self._has_failed_step = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -45,6 +46,7 @@ class Workbench:
             (self._opened,) = runs
             stack.callback(setattr, self, "_opened", None)
             self._steps = self._synced = self._run.first_step - 1
+            self._has_failed_step = False
             self._accumulator = Accumulator(self._run.learner, self._warn)
             self._background = stack.enter_context(BackgroundRun(self._run))
             self._stack = stack.pop_all()
@@ -112,6 +114,11 @@ class Workbench:
         self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: Any, may_cancel: bool = False
     ) -> T:
         assert self._run
+        if self._has_failed_step:
+            raise RunError(
+                "A step has failed, and may have changed only some of the weights. "
+                "Open a new Workbench, which resumes from the last checkpoint."
+            )
         return self._background.call(work(*arguments), may_cancel)
 
     def _warn(self, text: str) -> None:
@@ -141,7 +148,11 @@ class Workbench:
         run = self._run
         await run.hand_to_trainer()
         run.saver.begin_step()
-        lesson = await run.on_trainer_thread(self._accumulator.step)
+        try:
+            lesson = await run.on_trainer_thread(self._accumulator.step)
+        except RunError:
+            self._has_failed_step = True
+            raise
         row: Metrics = {"step": 0, **training_metrics(self._steps, lesson)}
         if taken := sorted(row.keys() & users.keys()):
             self._warn(f"Your metrics {', '.join(taken)} are not written, since Milepost's have those names.")

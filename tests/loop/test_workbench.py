@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import milepost
-from milepost import Example, InputError, Workbench
+from milepost import Example, InputError, RunError, Workbench
 from milepost.data import example_at
 from milepost.trainers.scoring import Tally
 from tests.support.runs import PROMPTS, REPOSITORY, REWARDS, Finished, engines_under, write_config
@@ -126,6 +126,18 @@ def test_a_pass_that_fails_part_way_leaves_no_gradient_behind(config, plain, mon
         with pytest.raises(MemoryError):
             bench.forward_backward(group.scored, [1.0] * 8)
         assert grpo_step(bench)["grad_norm"] == pytest.approx(plain.column("grad_norm")[0], rel=1e-4)
+
+
+def test_the_weights_of_a_step_that_failed_part_way_are_never_saved(config, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RunError("the disk has gone")
+
+    monkeypatch.setattr("milepost.trainers.streaming.ring.Ring._write", fail)
+    with Workbench(config, ["train.optimizer_state=host"]) as bench:
+        with pytest.raises(RunError, match="the disk has gone"):
+            grpo_step(bench)
+        with pytest.raises(RunError, match="only some of the weights"):
+            bench.save(tmp_path / "half")
 
 
 def test_sigterm_saves_and_the_folder_is_no_other_drivers(config, plain):
