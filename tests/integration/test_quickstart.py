@@ -35,6 +35,17 @@ def test_the_quick_start_learns_exactly_and_its_model_answers_in_plain_transform
     assert accuracy(load_reference(tmp_path / "final"), tmp_path / "final") == pytest.approx(after, abs=0.05)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp8", "int4"])
+def test_the_quick_start_learns_in_a_low_precision(tmp_path, precision):
+    settings = [f"run.dir={tmp_path}", f"model.precision={precision}"]
+    run = Finished(milepost.train(REPOSITORY / "examples/quickstart.toml", settings))
+    run.assert_exact()
+    before, after = (line["reward"] for line in run.evals())
+    assert before < 0.65
+    assert after > 0.76
+
+
 def accuracy(model, folder):
     rows = read_lines(REPOSITORY / "examples/sums_held_out.jsonl")
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
