@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from milepost import hardware
 from milepost.cli import app
 from milepost.config import ModelConfig, RolloutConfig
-from milepost.engines.http import loading
+from milepost.engines.http import loading, serve
 from milepost.engines.http.client import HttpEngine
 from milepost.engines.http.serve import ServerSettings, serve_inherited
 from tests.engines.http.served import DEADLINE_S, TOKEN, bits, run
@@ -47,6 +47,8 @@ def test_the_command_serves_until_it_is_stopped(tiny):
 @pytest.fixture
 def refusal(tiny, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    # A server that wrongly starts would never return.
+    monkeypatch.setattr(serve, "serving", lambda *_: pytest.fail("The server started."))
 
     def refusal(*flags, model=tiny):
         result = CliRunner().invoke(app, ["serve", str(model), "--port", "0", *map(str, flags)])
@@ -62,7 +64,7 @@ def refusal(tiny, monkeypatch):
     [
         ("--port", 70000),
         ("--device", "tpu"),
-        ("--precision", "fp8"),
+        ("--precision", "fp6"),
         ("--max-context-tokens", 513),
         ("--max-running-requests", 0),
         ("--kv-cache-tokens", 100),
