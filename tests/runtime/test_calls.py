@@ -6,25 +6,25 @@ from types import SimpleNamespace
 import pytest
 
 from milepost import InputError, RunError
+from milepost.engines.sglang.mirror import advance
 from milepost.runtime.calls import Call, Unreachable, call_worker, ping, serve_calls
 from milepost.runtime.machine import listen_on
 from milepost.runtime.workers import LOOPBACK, TOKEN_VARIABLE, Place
-from milepost.trainers.fsdp.rank import Rank
 
 TOKEN = "right"
 
 
 @pytest.fixture
 def served(monkeypatch):
-    """A worker on a thread. `Rank.step` calls whatever its state has in the optimizer's place."""
+    """A worker on a thread. Only Milepost's functions can be called, so `advance` carries a test's."""
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
-    listener, state = listen_on(LOOPBACK), SimpleNamespace(_mesh=SimpleNamespace(replicas=None))
+    listener, state = listen_on(LOOPBACK), SimpleNamespace()
     worker = SimpleNamespace(place=Place(LOOPBACK), port=listener.getsockname()[1])
     threading.Thread(target=serve_calls, args=(listener.detach(), state), daemon=True).start()
 
     def call(act, token=TOKEN):
-        state._optimizer = SimpleNamespace(step=act)
-        return call_worker(worker, token, Call(Rank.step, (3,)))
+        state.advance = lambda _, number: setattr(state, "folder", act(number))
+        return call_worker(worker, token, Call(advance, (None, 3)))
 
     asyncio.run(call(str))
     return SimpleNamespace(worker=worker, call=call)
