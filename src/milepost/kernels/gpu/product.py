@@ -12,9 +12,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from milepost.errors import RunError
-from milepost.kernels.gpu.limits import shared_memory_bytes
+from milepost.kernels.gpu.limits import has_copy_engine, processors, shared_memory_bytes
 from milepost.kernels.products import agreeing_tiles
 
 
@@ -24,12 +25,16 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    in_bulk: bool = False
+    """Hopper's copy engine moves its operands and its result."""
 
     def shared_bytes(self, dtype: torch.dtype) -> int:
         return (self.rows + self.columns) * self.depth * self.stages * dtype.itemsize
 
+    def needed_for(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
 
-# Largest first.
+
 TILES = {
     torch.bfloat16: (
         Tile(128, 128, 64, 8, 3),
@@ -39,31 +44,60 @@ TILES = {
     ),
     torch.float32: (Tile(64, 64, 32, 4, 2),),
 }
+"""Largest first."""
+BULK_TILES = (
+    Tile(128, 256, 64, 8, 3, True),
+    Tile(128, 128, 64, 4, 5, True),
+    Tile(64, 128, 128, 4, 4, True),
+    Tile(64, 64, 128, 4, 6, True),
+    Tile(64, 32, 256, 4, 4, True),
+)
+_BULK_ALIGNMENT = 16
+_LEAST_BULK_ROWS = 64
+_LEAST_BULK_SIDE = 256
+"""The copy engine is slow to fill what a tile has beyond its tensor."""
 
 
 def product(x: Tensor, weight: Tensor, result_dtype: torch.dtype | None = None) -> Tensor:
-    rows, columns = len(x), len(weight)
-    tiles, processors = _usable_tiles((columns, x.shape[1]), x.dtype, result_dtype, x.device)
-    for tile in tiles:
-        programs = -(-rows // tile.rows) * -(-columns // tile.columns)
-        if tile.rows < 2 * max(rows, 64) and programs >= 0.9 * processors:
-            break
-    return multiply(tile, x.contiguous(), weight, result_dtype)
+    x, rows, columns = x.contiguous(), len(x), len(weight)
+    tiles = _usable_tiles((columns, x.shape[1]), x.dtype, result_dtype, x.device)
+    if rows < _LEAST_BULK_ROWS or (x.data_ptr() | weight.data_ptr()) % _BULK_ALIGNMENT:
+        tiles = tuple(tile for tile in tiles if not tile.in_bulk)
+    return multiply(_fastest(tiles, rows, columns, processors(x.device)), x, weight, result_dtype)
 
 
 def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
     return product(x, weight, torch.float32)
 
 
+@functools.lru_cache(maxsize=4096)
+def _fastest(tiles: tuple[Tile, ...], rows: int, columns: int, at_once: int) -> Tile:
+    def cost(tile: Tile) -> int:
+        """A wave of programs takes as long as one's loads and arithmetic, as fitted on an H100."""
+        waves = -(-tile.needed_for(rows, columns) // at_once)
+        return waves * (tile.rows + tile.columns + tile.rows * tile.columns // 256)
+
+    return min([tile for tile in tiles if tile.in_bulk] or tiles, key=cost)
+
+
 @functools.cache
 def _usable_tiles(
     shape: tuple[int, int], dtype: torch.dtype, result_dtype: torch.dtype | None, device: torch.device
-) -> tuple[list[Tile], int]:
+) -> tuple[Tile, ...]:
     def multiply_copies(tile: Tile, row: Tensor, weight: Tensor) -> Tensor:
         return multiply(tile, row.repeat(tile.rows, 1), weight, result_dtype)
 
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return exact_tiles(TILES[dtype], multiply_copies, shape, dtype, device), processors
+    tiles = exact_tiles(TILES[dtype], multiply_copies, shape, dtype, device)
+    suits_bulk = all(
+        side >= _LEAST_BULK_SIDE and side * dtype.itemsize % _BULK_ALIGNMENT == 0 for side in shape
+    )
+    if suits_bulk and dtype == torch.bfloat16 and not result_dtype and has_copy_engine(device):
+        fitting = [tile for tile in BULK_TILES if tile.shared_bytes(dtype) <= shared_memory_bytes(device)]
+        if tiles[0] in (
+            agreeing := agreeing_tiles([tiles[0], *fitting], multiply_copies, shape, dtype, device)
+        ):
+            tiles += agreeing[1:]
+    return tuple(tiles)
 
 
 def exact_tiles(
@@ -84,13 +118,45 @@ def exact_tiles(
 def multiply(tile: Tile, x: Tensor, weight: Tensor, result_dtype: torch.dtype | None = None) -> Tensor:
     (rows, depth), columns = x.shape, len(weight)
     result = x.new_empty(rows, columns, dtype=result_dtype)
-    programs = -(-rows // tile.rows) * -(-columns // tile.columns)
-    _multiply[(programs,)](
-        x, weight, result, rows, columns, depth,
-        tile.rows, tile.columns, tile.depth, depth % tile.depth == 0,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    programs, options = tile.needed_for(rows, columns), {"num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.in_bulk:
+        _multiply_in_bulk[(min(programs, processors(x.device)),)](
+            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
+            TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
+            TensorDescriptor.from_tensor(result, [tile.rows, tile.columns]),
+            rows, columns, depth, *tile[:3], **options,
+        )  # fmt: skip
+    else:
+        _multiply[(programs,)](
+            x, weight, result, rows, columns, depth, *tile[:3], depth % tile.depth == 0, **options
+        )
     return result
+
+
+@triton.jit
+def _corner(number, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Neighbouring tiles cover a band of rows, so that they find each other's operands in L2."""
+    BAND: tl.constexpr = 8
+    band_tiles = BAND * tl.cdiv(columns, COLUMNS)
+    band_start, place = number // band_tiles * BAND, number % band_tiles
+    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
+    return (band_start + place % band_height) * ROWS, place // band_height * COLUMNS
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply_in_bulk(
+    x, weight, result, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """A program stays for many tiles. The large ones load the next tile while they store the last."""
+    tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
+    for number in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=ROWS > 64):
+        row, column = _corner(number, rows, columns, ROWS, COLUMNS)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, depth, DEPTH):
+            total = tl.dot(
+                x.load([row, start]), weight.load([column, start]).T, total, input_precision="ieee"
+            )
+        result.store([row, column], total.to(result.dtype))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -98,14 +164,9 @@ def _multiply(
     x, weight, result, rows, columns, depth,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    # Neighbouring programs cover a band of row tiles, so that they find each other's operands in L2.
-    BAND: tl.constexpr = 8
-    band_programs = BAND * tl.cdiv(columns, COLUMNS)
-    band_start = tl.program_id(0) // band_programs * BAND
-    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
-    place = tl.program_id(0) % band_programs
-    row = ((band_start + place % band_height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    column = (place // band_height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    first_row, first_column = _corner(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
+    column = (first_column + tl.arange(0, COLUMNS)).to(tl.int64)
     inner = tl.arange(0, DEPTH)
 
     left, live_rows = x + row[:, None] * depth + inner[None, :], (row < rows)[:, None]
