@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from milepost.kernels import Cache, Heads, Segments, starts_of
 from milepost.kernels.experts import Dispatch, collect, spread
 from milepost.kernels.plain import KERNELS as PLAIN
 from milepost.trainers.packing import pack
@@ -38,10 +39,11 @@ def assert_same_function(function, dtype, *shapes):
         assert relative_error(actual, expected) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 40, 128), (700, 300, 72)])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 40, 128), (700, 296, 72)])
 def test_every_product_tile(dtype, rows, columns, depth):
     x, weight = torch.randn(rows, depth).to(DEVICE, dtype), torch.randn(columns, depth).to(DEVICE, dtype)
-    for tile in gpu.product.TILES[dtype]:
+    has_bulk = DEVICE.type == "cpu" or (dtype == torch.bfloat16 and gpu.limits.has_copy_engine(DEVICE))
+    for tile in gpu.product.TILES[dtype] + gpu.product.BULK_TILES * has_bulk:
         assert (
             relative_error(gpu.product.multiply(tile, x, weight), x.double() @ weight.double().T)
             < TOLERANCE[dtype]
@@ -60,9 +62,18 @@ def test_rotate(dtype, normed, query_heads, key_heads, dim, turned):
     rotations = torch.randn(19, turned)
 
     def rotate(kernels, qkv, norm=None):
-        return (kernels.rotate(qkv, rotations.to(qkv.device), query_heads, norm, 1e-2),)
+        return kernels.rotate(qkv, rotations.to(qkv.device), query_heads, norm, 1e-2, None)
 
     assert_same_function(rotate, dtype, (19, query_heads + 2 * key_heads, dim), *[(2 * dim,)] * normed)
+
+
+def test_rotating_into_a_cache_gives_the_same_bits_and_touches_no_other_slot(dtype):
+    qkv, rotations = torch.randn(19, 8, 32).to(DEVICE, dtype), torch.randn(19, 32).to(DEVICE)
+    inputs = qkv, rotations, 4, qkv[0, :2].flatten(), 1e-2
+    cache = Cache(torch.randn(50, 4, 32).to(DEVICE, dtype), torch.randperm(50)[:19].to(DEVICE))
+    queries, keys_values = TRITON.rotate(*inputs, None)
+    expected = cache.keys_values.index_copy(0, cache.slots, keys_values)
+    assert all(map(torch.equal, TRITON.rotate(*inputs, cache), (queries, expected)))
 
 
 def test_swiglu(dtype):
@@ -106,10 +117,34 @@ def test_attention_over_a_tree(dtype, group, dim, window):
     (batch,) = pack(random_traces(np.random.default_rng(group), roots=2, longest=70), 10**6)
 
     def attend(kernels, qkv):
-        attention = kernels.plan_attention(batch.segments, group, qkv.device)
+        attention = kernels.plan_attention(batch.segments, Heads(2, group, dim, qkv.dtype), qkv.device)
         return (attention(*qkv.split([2 * group, 4], dim=1), window),)
 
     assert_same_function(attend, dtype, (len(batch.tokens), 2 * group + 4, dim))
+
+
+def paged(sequences):
+    """Each is its pages, its first new position and its count of new tokens."""
+    pages, first_positions, lengths = zip(*sequences, strict=True)
+    starts = starts_of(np.int32(list(map(len, pages))))
+    return Segments(np.int32(lengths), np.int32(first_positions), starts, np.int32(np.concatenate(pages)), 16)
+
+
+@pytest.mark.parametrize(("group", "window"), [(2, None), (3, 200)])
+def test_attention_over_shared_pages_and_long_sequences(dtype, group, window, monkeypatch):
+    monkeypatch.setattr(gpu.attention_tiles, "_SHARING_TOKENS", 0)
+    monkeypatch.setattr(gpu.attention_tiles, "_FILLING_TOKENS", 3)
+    pages = np.random.default_rng(0).permutation(200)
+    sharing = [([*pages[:69], *pages[start : start + 6]], at, 1) for start, at in [(140, 1105), (150, 1190)]]
+    segments = paged([*sharing, (pages[:135], 2100, 1), (pages[130:], 1000, 40), (pages[199:], 0, 1)])
+    queries, cache = torch.randn(44, group, 32).to(dtype), torch.randn(3200, 2, 32).to(dtype)
+    heads = Heads(1, group, 32, dtype)
+    expected = PLAIN.plan_attention(segments, heads, CPU)(queries.float(), cache.float(), window)
+
+    attention = TRITON.plan_attention(paged([(pages[:10], 0, 1)] * 44), heads, DEVICE)
+    attention.replan(segments)
+    for plan in [attention, *[TRITON.plan_attention(segments, heads, DEVICE)] * (DEVICE.type == "cuda")]:
+        assert relative_error(plan(queries.to(DEVICE), cache.to(DEVICE), window), expected) < TOLERANCE[dtype]
 
 
 def test_vocabulary_operations(dtype):

@@ -1,9 +1,10 @@
 """The first rung of exactness: an operation gives a row the same bits in any batch."""
 
+import numpy as np
 import pytest
 import torch
 
-from milepost.kernels import select_kernels
+from milepost.kernels import Heads, Segments, select_kernels
 from milepost.kernels.products import agreeing_tiles
 from tests.support.models import CPU, MIXTURES, load_decoder, save_model
 
@@ -12,7 +13,9 @@ OPERATIONS = {
     "product": lambda k, x, w: k.product(x, w),
     "fp32_product": lambda k, x, w: k.fp32_product(x, w[:37]),
     "add_norm": lambda k, x, w: k.add_norm(x, x * 0.5, w[0], 1e-6)[0],
-    "rotate": lambda k, x, w: k.rotate(x.unflatten(1, (-1, 32)), x[:, :32].float(), 7, w[0, :64], 1e-6),
+    "rotate": lambda k, x, w: torch.cat(
+        k.rotate(x.unflatten(1, (-1, 32)), x[:, :32].float(), 7, w[0, :64], 1e-6, None), 1
+    ),
     "swiglu": lambda k, x, w: k.swiglu(x[:, :74]),
     "normalize": lambda k, x, w: k.normalize(x.repeat(1, 12), x[:, 0].float().abs())[0],
 }
@@ -26,6 +29,34 @@ def test_a_row_does_not_depend_on_its_batch(name, device, dtype):
     whole = OPERATIONS[name](kernels, x, weight)
     for count in (1, 2, 7, 16, 17, 33, 64, 100, 257):
         assert torch.equal(OPERATIONS[name](kernels, x[5 : 5 + count].clone(), weight), whole[5 : 5 + count])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("group", "dim", "window"), [(2, 128, None), (7, 64, 1500)])
+def test_attention_gives_a_token_the_same_bits_whichever_tiles_walk_its_keys(group, dim, window):
+    from milepost.kernels.gpu import attention
+
+    torch.manual_seed(0)
+    device, length, heads = torch.device("cuda", 0), 5000, Heads(8, group, dim, torch.bfloat16)
+    queries, keys_values = (torch.randn(length, 8 * n, dim).to(device, heads.dtype) for n in (group, 2))
+    every, zero, plan = (
+        np.arange(length, dtype=np.int32),
+        np.int32([0]),
+        select_kernels(device).plan_attention,
+    )
+    tree = Segments(zero + length, zero, zero, every, 1, zero + length)
+    trained = plan(tree, heads, device)(queries, keys_values, window)
+    # The fast layouts are the ones under test, and not what stands in for them where they disagree.
+    assert attention._agrees(attention._TALL, attention._USUAL, heads, device)
+    assert attention._agrees(attention._USUAL, attention._SHORT, heads, device)
+
+    rng = np.random.default_rng(0)
+    for count in [1, 2, 8, 33, 100, 3000] * 20:
+        positions = rng.integers(0, length, count, dtype=np.int32)
+        decoding = Segments(np.ones_like(positions), positions, 0 * positions, every[: -(-length // 16)], 16)
+        assert torch.equal(
+            plan(decoding, heads, device)(queries[positions], keys_values, window), trained[positions]
+        )
 
 
 @pytest.mark.parametrize("family", MIXTURES)

@@ -98,7 +98,7 @@ def all_logits(model, tokens, route=as_preferred):
     attention = model.plan_attention(Segments(length, zero, zero, np.arange(len(tokens), dtype=np.int32), 1))
     ids = torch.tensor(tokens, device=model.device).long()
     positions = torch.arange(len(ids), device=model.device)
-    hidden = model(ids, positions, lambda _, *inputs: attention(*inputs), route=route)
+    hidden = model(ids, positions, attention, route=route)
     return model.kernels.product(hidden, model.head)
 
 

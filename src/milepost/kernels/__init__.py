@@ -4,14 +4,25 @@ import dataclasses
 
 import torch
 
-from milepost.kernels.products import fast_product, linear
-from milepost.kernels.protocol import Attention, Kernels, ReplannedAttention, Segments, starts_of
+from milepost.kernels.products import add_product, fast_product, linear
+from milepost.kernels.protocol import (
+    Attention,
+    Cache,
+    Heads,
+    Kernels,
+    ReplannedAttention,
+    Segments,
+    starts_of,
+)
 
 __all__ = [
     "Attention",
+    "Cache",
+    "Heads",
     "Kernels",
     "ReplannedAttention",
     "Segments",
+    "add_product",
     "fast_product",
     "linear",
     "select_kernels",

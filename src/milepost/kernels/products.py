@@ -27,6 +27,16 @@ def fast_product(x: Tensor, weight: Tensor) -> Tensor:
     return (x.to(dtype) @ weight.to(dtype).T).to(x.dtype)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to an fp32 sum, where it can without rounding the product or storing it."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total += fast_product(left, right.T)
+
+
 def working_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if has_bf16(x.device.type) else torch.float32
 

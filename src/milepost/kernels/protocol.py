@@ -6,7 +6,7 @@ context alone, never on the other rows of the call. Backward passes may sum in a
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -62,6 +62,23 @@ def enumerate_runs(lengths: Ints) -> tuple[Ints, Ints]:
     return owners, np.arange(len(owners), dtype=np.int32) - starts_of(lengths)[owners]
 
 
+class Heads(NamedTuple):
+    key_heads: int
+    group: int
+    """Query heads for each key head."""
+    dim: int
+    dtype: torch.dtype
+
+
+class Cache(NamedTuple):
+    """Where a pass stores its keys and values."""
+
+    keys_values: Tensor
+    """`[slots, key heads + value heads, dim]`, for one layer, or with the layers in front."""
+    slots: Tensor
+    """One for each row."""
+
+
 class Attention(Protocol):
     """Causal attention over one batch's segments, planned once and called by every layer."""
 
@@ -73,7 +90,10 @@ class ReplannedAttention(Attention, Protocol):
     """What a GPU's plans also offer, so that a CUDA graph can hold one."""
 
     def replan(self, segments: Segments) -> None:
-        """Takes new segments in place: as many rows as it had segments, and at most as many pages."""
+        """Takes new segments in place, with as many rows and at most as many pages.
+
+        It must first have been planned for segments of one token each.
+        """
 
 
 @dataclass(frozen=True)
@@ -99,19 +119,18 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     """(update, residual, weight, eps) to the RMS norm of `update + residual`, and that sum."""
 
-    rotate: Callable[[Tensor, Tensor, int, Tensor | None, float], Tensor]
-    """(qkv, rotations, query heads, norm weights, eps) to qkv with RoPE applied to queries and keys.
+    rotate: Callable[[Tensor, Tensor, int, Tensor | None, float, Cache | None], tuple[Tensor, Tensor]]
+    """(qkv, rotations, query heads, norm weights, eps, cache) to attention's two inputs, after RoPE.
 
     `qkv` is `[rows, query + key + value heads, dim]`, and `rotations` is `[rows, at most dim]`, cosines
     then sines, for a head's first dimensions. With norm weights (the queries', then the keys'), each head
-    is RMS-normed first.
+    is RMS-normed first. With a cache, keys and values are written there, and all of it is returned.
     """
 
     swiglu: Callable[[Tensor], Tensor]
     """`[rows, gate + up]` to `silu(gate) * up`."""
 
-    plan_attention: Callable[[Segments, int, torch.device], Attention]
-    """(segments, query heads per key head, device) to the attention over those segments."""
+    plan_attention: Callable[[Segments, Heads, torch.device], Attention]
 
     normalize: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
     """(logits, scales) to the fp32 log-sum-exp and entropy of each row of `logits * scales`."""

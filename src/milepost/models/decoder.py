@@ -1,6 +1,6 @@
 """The one decoder that both samples and trains."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -10,19 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from milepost.kernels import Attention, Kernels, Segments
+from milepost.kernels import Attention, Cache, Heads, Kernels, Segments
 from milepost.models.architecture import DecoderArchitecture
 from milepost.models.lora.layers import Site
 from milepost.models.mixture import Choose, Experts, MixtureLayer
 from milepost.models.model import Model, Route, Rows, as_preferred
 from milepost.models.projection import Mlp, New, Part, Projection, all_of
 from milepost.models.quantisation.plan import Stack
-
-Attend = Callable[[int, Tensor, Tensor, int | None], Tensor]
-"""(layer, queries, this batch's keys and values, window) to the attention's result.
-
-The engine's goes through its cache.
-"""
 
 
 class Decoder(Model):
@@ -71,11 +65,15 @@ class Decoder(Model):
         self,
         tokens: Tensor,
         positions: Tensor,
-        attend: Attend,
+        attention: Attention,
         recompute: bool = False,
         route: Route = as_preferred,
+        cache: Cache | None = None,
     ) -> Tensor:
-        """`[rows]` tokens and positions to `[rows, hidden]` states, ready for the head."""
+        """`[rows]` tokens and positions to `[rows, hidden]` states, ready for the head.
+
+        Attention's slots are those of the cache, or without one the rows.
+        """
         shape = self.architecture
         rotations = F.embedding(positions, self._rotations)
         update = _scaled(F.embedding(tokens, self.embedding), shape.embedding_gain)
@@ -84,14 +82,19 @@ class Decoder(Model):
         choosers = {index: partial(route, number) for number, index in mixtures}
         for index, (layer, window) in enumerate(zip(self.layers, shape.windows, strict=True)):
             run = partial(checkpoint, layer, use_reentrant=False) if recompute else layer
-            attention = partial(attend, index)
-            update, residual = run(update, residual, rotations, attention, window, choosers.get(index))
+            own = Cache(cache.keys_values[index], cache.slots) if cache else None
+            update, residual = run(update, residual, rotations, attention, own, window, choosers.get(index))
         return _scaled(
             self.kernels.add_norm(update, residual, self.norm, shape.norm_eps)[0], shape.logit_gain
         )
 
+    @property
+    def heads(self) -> Heads:
+        shape = self.architecture
+        return Heads(shape.key_heads, shape.group, shape.head_dim, self.dtype)
+
     def plan_attention(self, segments: Segments) -> Attention:
-        return self.kernels.plan_attention(segments, self.architecture.group, self.device)
+        return self.kernels.plan_attention(segments, self.heads, self.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.product(hidden, self.head)
@@ -163,6 +166,7 @@ class _Layer(nn.Module):
         residual: Tensor,
         rotations: Tensor,
         attention: Attention,
+        cache: Cache | None,
         window: int | None,
         choose: Choose | None,
     ) -> tuple[Tensor, Tensor]:
@@ -170,9 +174,8 @@ class _Layer(nn.Module):
         shape, kernels = self.shape, self.kernels
         normed, residual = kernels.add_norm(update, residual, self.attention_norm, shape.norm_eps)
         qkv = self.qkv(normed).unflatten(1, (-1, shape.head_dim))
-        qkv = kernels.rotate(qkv, rotations, shape.query_heads, self.head_norms, shape.norm_eps)
-        queries, keys_values = qkv.split([shape.query_heads, 2 * shape.key_heads], dim=1)
-        update = _scaled(self.output(attention(queries, keys_values, window).flatten(1)), shape.update_gain)
+        inputs = kernels.rotate(qkv, rotations, shape.query_heads, self.head_norms, shape.norm_eps, cache)
+        update = _scaled(self.output(attention(*inputs, window).flatten(1)), shape.update_gain)
 
         normed, residual = kernels.add_norm(update, residual, self.mlp_norm, shape.norm_eps)
         return _scaled(self.mlp(normed, choose) if choose else self.mlp(normed), shape.update_gain), residual

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from milepost.hardware import upload
-from milepost.kernels import Kernels, fast_product
+from milepost.kernels import Kernels, add_product, fast_product
 from milepost.models.general.model import GeneralModel
 from milepost.models.model import Model
 from milepost.trace import Ints
@@ -233,10 +233,6 @@ class _ChunkedHead(torch.autograd.Function):
                 grads.scatter_add_(1, tokens[chunk, None], -moved.sum(1, keepdim=True))
                 grads = grads.scatter_add_(1, ids[chunk].clamp(min=0), moved).to(logits.dtype)
             hidden_grad[chunk] = fast_product(grads, weight.T)
-            if weight_grad is None:
-                continue
-            if grads.dtype == torch.float32:
-                weight_grad.addmm_(grads.T, hidden[chunk])
-            else:
-                weight_grad += fast_product(grads.T, hidden[chunk].T)
+            if weight_grad is not None:
+                add_product(weight_grad, grads.T, hidden[chunk])
         return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), *[None] * 5

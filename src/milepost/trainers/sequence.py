@@ -76,7 +76,10 @@ class SequenceSplit(NamedTuple):
             return model.plan_attention(segments)
         shape, rows = model.architecture, int(segments.lengths.sum())
         repeats = max(1, self.ranks // shape.key_heads)  # With too few key heads, several ranks need each.
-        attention = model.kernels.plan_attention(segments, shape.group // repeats, model.device)
+        own = model.heads._replace(
+            key_heads=shape.key_heads * repeats // self.ranks, group=shape.group // repeats
+        )
+        attention = model.kernels.plan_attention(segments, own, model.device)
 
         def attend(queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
             keys_values = keys_values.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2)

@@ -15,7 +15,7 @@ from milepost.engines.native.pages import PAGE_TOKENS, SCRATCH_PAGE, pages_for
 from milepost.engines.native.routes import UnreadRoutes
 from milepost.engines.native.scheduler import Batch, Chunk
 from milepost.hardware import staged, upload, wait_for_stream
-from milepost.kernels import Attention, ReplannedAttention, Segments, starts_of
+from milepost.kernels import Attention, Cache, ReplannedAttention, Segments, starts_of
 from milepost.models import Architecture, Decoder
 
 _GRAPHED_PREFILL_ROWS = 512
@@ -68,11 +68,11 @@ class Runner:
             torch.cuda.empty_cache()
         block = torch.empty(elements + padding, dtype=model.dtype, device=model.device)
         self._cache = block[:elements].view(size)
-        self._layer_slots = self._cache.flatten(1, 2).unbind()
+        self._slots = self._cache.flatten(1, 2)
 
     def release(self) -> None:
         """Gives the cache back, with the graphs that know its address. No pass may be under way."""
-        del self._cache, self._layer_slots
+        del self._cache, self._slots
         self._graphs.clear()
         self._missed_sizes.clear()
         if self._pool:
@@ -111,16 +111,15 @@ class Runner:
         if self._bank:
             self._bank.begin_pass(adapters)
 
-        def attend(layer: int, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
-            return attention(queries, self._layer_slots[layer].index_copy_(0, slots, keys_values), window)
-
         def record(layer: int, experts: Tensor) -> Tensor:
             chosen.append(experts)
             if self._bank:
                 self._bank.route(experts)
             return experts
 
-        hidden = self._model.forward(tokens, positions, attend, route=record)
+        hidden = self._model.forward(
+            tokens, positions, attention, route=record, cache=Cache(self._slots, slots)
+        )
         if not (mixture := self._model.architecture.mixture):
             return _Outputs(hidden, None)
         return _Outputs(hidden, torch.stack(chosen, dim=1).to(getattr(torch, mixture.route_dtype.name)))

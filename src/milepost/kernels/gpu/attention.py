@@ -1,124 +1,177 @@
-"""Attention through a page table: planning, launches and autograd."""
+"""Attention through a page table: its layouts, launches and autograd."""
 
-from typing import Any
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 from torch import Tensor
 
 from milepost.hardware import staged, upload
 from milepost.kernels.gpu import attention_kernels
-from milepost.kernels.gpu.limits import shared_memory_bytes
-from milepost.kernels.protocol import Segments, enumerate_runs
-from milepost.trace import Ints
+from milepost.kernels.gpu.attention_tiles import KEYS, MOST_PARTS, NOBODY, STRETCH, cut, tile_size
+from milepost.kernels.gpu.limits import processors, shared_memory_bytes
+from milepost.kernels.protocol import Heads, Segments
 
-_KEYS = 64
 _NO_WINDOW = 2**30
-_IDLE_TILE = np.array([0, 0, 1, 0], dtype=np.int32)
-"""A tile is its first row, token count, first position and table start. This one stores nothing."""
-_SHARING_DEPTHS = (4095, 1023, 255, 63)
-_LIKE_LENGTHS = 512
-_FORWARD = {"num_warps": 4, "num_stages": 3}
-_QUERY_GRADIENT = {"num_warps": 4, "num_stages": 2}
-_KEY_VALUE_GRADIENT = {"KEYS": 64, "num_warps": 4, "num_stages": 2}
+_IDLE_TILE = np.array([0, 0, 0, 0, NOBODY, 0], dtype=np.int32)
+_WIDE_PROGRAMS_PER_PROCESSOR = 2
+_TALL_HEAD_BYTES = 256
+"""A larger head's sums would not fit a tall tile's registers."""
+
+
+class Layout(NamedTuple):
+    """A tile's rows are its tokens times the query heads that share a key head."""
+
+    rows: int
+    warps: int
+
+
+_USUAL, _TALL, _SHORT = Layout(64, 4), Layout(128, 8), Layout(16, 4)
+
+
+def plan_attention(segments: Segments, heads: Heads, device: torch.device) -> "TiledAttention":
+    """Tall tiles suit training and prefill, and short ones decoding. Each is checked before its first use."""
+    is_decoding = segments.subtree_ends is None and segments.lengths.max() == 1
+    fits_tall = heads.dtype.itemsize == 2 and heads.dim * 2 <= _TALL_HEAD_BYTES
+    is_tall = fits_tall and not is_decoding and _agrees(_TALL, _USUAL, heads, device)
+    is_short = segments.subtree_ends is None and _agrees(_USUAL, _SHORT, heads, device)
+    return TiledAttention(
+        segments, heads, device, _TALL if is_tall else _USUAL, _SHORT if is_short else _USUAL
+    )
 
 
 class TiledAttention:
-    """Cuts segments into tiles. A tile's rows are a few tokens times the heads that share a key head."""
+    """The device holds one array: the count of wide tiles, the lone tiles, the wide ones and the table."""
 
-    def __init__(self, segments: Segments, group: int, device: torch.device) -> None:
-        self.group = group
-        self.tile_rows = max(64, triton.next_power_of_2(group))
-        self.page_bits = segments.page_tokens.bit_length() - 1
-        self.tiles = upload(self._cut(segments), device)
-        self.table = upload(segments.table, device)
+    def __init__(
+        self, segments: Segments, heads: Heads, device: torch.device, wide: Layout, lone: Layout
+    ) -> None:
+        self._heads, self._page_bits = heads, segments.page_tokens.bit_length() - 1
+        least_rows = triton.next_power_of_2(heads.group)
+        self._wide, self._lone = (each._replace(rows=max(each.rows, least_rows)) for each in (wide, lone))
+        self._tokens = self._wide.rows // heads.group
+        tiles = cut(segments, self._tokens)
+        self._lone_tiles, self._wide_start = len(tiles.lone), 1 + tiles.lone.size
+        self._wide_programs, room = len(tiles.wide) * heads.key_heads, tiles.wide.size
+        if self._lone_tiles:
+            self._wide_programs = max(self._wide_programs, _WIDE_PROGRAMS_PER_PROCESSOR * processors(device))
+            room += (MOST_PARTS + self._lone_tiles) * tile_size(self._tokens)
+        self._plan = torch.empty(
+            self._wide_start + room + len(segments.table), dtype=torch.int32, device=device
+        )
+        self._send(*tiles, segments.table)
         if segments.subtree_ends is not None:
-            self.positions = upload(segments.positions(), device)
-            self.subtree_ends = upload(segments.subtree_ends.repeat(segments.lengths), device)
+            self._positions = upload(segments.positions(), device)
+            self._subtree_ends = upload(segments.subtree_ends.repeat(segments.lengths), device)
 
     def replan(self, segments: Segments) -> None:
-        tiles, device = self._cut(segments), self.tiles.device
-        idle = np.broadcast_to(_IDLE_TILE, (len(self.tiles) - len(tiles), 4))
-        self.tiles.copy_(staged(np.concatenate([tiles, idle]), device), non_blocking=True)
-        self.table[: len(segments.table)].copy_(staged(segments.table, device), non_blocking=True)
-
-    def _cut(self, segments: Segments) -> Ints:
-        tokens = self.tile_rows // self.group
-        owners, indices = enumerate_runs(-(-segments.lengths // tokens))
-        skipped = indices * tokens
-        columns = (
-            segments.first_rows()[owners] + skipped,
-            np.minimum(segments.lengths[owners] - skipped, tokens),
-            segments.first_positions[owners] + skipped,
-            segments.table_starts[owners],
-        )
-        return np.stack(columns, axis=1, dtype=np.int32)[_launch_order(segments, owners, columns[2])]
+        self._send(*cut(segments, self._tokens), segments.table)
 
     def __call__(self, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
         result: Tensor = _Attend.apply(queries, keys_values, self, window or _NO_WINDOW)
         return result
 
+    def forward(self, queries: Tensor, keys_values: Tensor, window: int) -> tuple[Tensor, Tensor]:
+        """The result, and each row's log-sum-exp in base 2."""
+        rows, heads, dim = queries.shape
+        result = queries.new_empty(rows, heads, dim)
+        normalizers = queries.new_empty(rows, heads, dtype=torch.float32)
+        room = MOST_PARTS if self._lone_tiles else 1
+        parts = [normalizers.new_empty(room, heads, width) for width in (1, 1, dim)]
+        for layout, programs, first_tile, is_lone in (
+            (self._wide, self._wide_programs, self._wide_start, False),
+            (self._lone, self._lone_tiles * self._heads.key_heads, 1, True),
+        ):
+            if programs:
+                # The compiler must not round one layout differently from another.
+                attention_kernels.attend[(programs,)](
+                    queries, keys_values, result, normalizers, *parts,
+                    self._plan, first_tile, self._page_bits,
+                    **self._arguments(queries, keys_values, window, layout, stages=3),
+                    LONE=is_lone, enable_fp_fusion=False,
+                )  # fmt: skip
+        return result, normalizers
 
-def _launch_order(segments: Segments, owners: Ints, positions: Ints) -> NDArray[np.intp]:
-    """Longest first: a tile walks its keys alone, and one that starts late ends long after all the rest.
+    def backward(
+        self, queries: Tensor, keys_values: Tensor, result: Tensor, normalizers: Tensor, result_grad: Tensor,
+        window: int,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        query_grad, key_value_grad = torch.empty_like(result), keys_values.new_empty(keys_values.shape)
+        baselines, rows = torch.empty_like(normalizers), len(queries)
+        # With two stages, two programs of the usual layout fit on a processor.
+        stages = 3 if self._wide == _TALL else 2
+        attention_kernels.query_gradient[(self._wide_programs,)](
+            queries, keys_values, result, normalizers, result_grad, baselines, query_grad,
+            self._plan, self._wide_start, self._page_bits,
+            **self._arguments(queries, keys_values, window, self._wide, stages),
+        )  # fmt: skip
+        layout = _USUAL._replace(rows=max(_USUAL.rows, triton.next_power_of_2(self._heads.group)))
+        attention_kernels.key_value_gradient[(triton.cdiv(rows, KEYS) * self._heads.key_heads,)](
+            queries, keys_values, normalizers, result_grad, baselines, key_value_grad,
+            self._positions, self._subtree_ends, rows,
+            **self._arguments(queries, keys_values, window, layout, stages=2),
+        )  # fmt: skip
+        return query_grad, key_value_grad
 
-    Decoding is bound by reading keys, so there tiles of like length that share pages also go together, and
-    find each other's in the L2 cache. Sorting by the pages at a few depths finds them.
-    """
-    if segments.subtree_ends is not None:
-        return np.argsort(-positions, kind="stable")
-    slots = [segments.slots(owners, np.minimum(positions, depth)) for depth in _SHARING_DEPTHS]
-    return np.lexsort([*slots, -(positions // _LIKE_LENGTHS)])
+    def _send(self, wide: np.ndarray, lone: np.ndarray, table: np.ndarray) -> None:
+        for tiles in (wide, lone):
+            tiles[:, 2] += self._wide_start + wide.size
+        idle = np.tile(_IDLE_TILE, self._lone_tiles - len(lone))
+        plan = np.concatenate([[len(wide)], lone.ravel(), idle, wide.ravel(), table], dtype=np.int32)
+        self._plan[: len(plan)].copy_(staged(plan, self._plan.device), non_blocking=True)
+
+    def _arguments(
+        self, queries: Tensor, keys_values: Tensor, window: int, layout: Layout, stages: int
+    ) -> dict[str, Any]:
+        key_heads, group, dim, dtype = self._heads
+        lanes = max(16, triton.next_power_of_2(dim))
+        # It prefetches only what fits: a stage holds keys and values, and the tile twice its own rows.
+        fitting_rows = shared_memory_bytes(queries.device) // (2 * lanes * dtype.itemsize)
+        return {
+            "query_stride": queries.stride(0),
+            "slot_stride": keys_values.stride(0),
+            "window": window,
+            "scale": dim**-0.5,
+            "KEY_HEADS": key_heads,
+            "GROUP": group,
+            "DIM": dim,
+            "LANES": lanes,
+            "ROWS": layout.rows,
+            "num_warps": layout.warps,
+            "num_stages": max(1, min(stages, (fitting_rows - layout.rows) // KEYS)),
+        }
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys_values: Tensor, plan: TiledAttention, window: int) -> Tensor:
-        rows, heads, dim = queries.shape
-        result = queries.new_empty(rows, heads, dim)
-        normalizers = queries.new_empty(rows, heads, dtype=torch.float32)
-        ctx.plan = plan
-        ctx.shared = {
-            "query_stride": queries.stride(0),
-            "slot_stride": keys_values.stride(0),
-            "window": window,
-            "scale": dim**-0.5,
-            "KEY_HEADS": heads // plan.group,
-            "GROUP": plan.group,
-            "DIM": dim,
-            "LANES": max(16, triton.next_power_of_2(dim)),
-            "ROWS": plan.tile_rows,
-        }
-        attention_kernels.attend[(len(plan.tiles) * (heads // plan.group),)](
-            queries, keys_values, result, normalizers, plan.tiles, plan.table, plan.page_bits,
-            KEYS=_KEYS, **ctx.shared, **_fitted(_FORWARD, queries),
-        )  # fmt: skip
+        result, normalizers = plan.forward(queries, keys_values, window)
+        ctx.plan, ctx.window = plan, window
         ctx.save_for_backward(queries, keys_values, result, normalizers)
         return result
 
     @staticmethod
-    def backward(ctx: Any, result_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        queries, keys_values, result, normalizers = ctx.saved_tensors
-        plan, rows, key_heads = ctx.plan, len(queries), ctx.shared["KEY_HEADS"]
-        result_grad = result_grad.contiguous()
-        query_grad, key_value_grad = torch.empty_like(result), keys_values.new_empty(keys_values.shape)
-        baselines = torch.empty_like(normalizers)
-        attention_kernels.query_gradient[(len(plan.tiles) * key_heads,)](
-            queries, keys_values, result, normalizers, result_grad, baselines, query_grad,
-            plan.tiles, plan.table, plan.page_bits,
-            KEYS=_KEYS, **ctx.shared, **_fitted(_QUERY_GRADIENT, queries),
-        )  # fmt: skip
-        attention_kernels.key_value_gradient[(triton.cdiv(rows, _KEY_VALUE_GRADIENT["KEYS"]), key_heads)](
-            queries, keys_values, normalizers, result_grad, baselines, key_value_grad,
-            plan.positions, plan.subtree_ends, rows, **ctx.shared, **_fitted(_KEY_VALUE_GRADIENT, queries),
-        )  # fmt: skip
-        return query_grad, key_value_grad, None, None
+    def backward(ctx: Any, result_grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.plan.backward(*ctx.saved_tensors, result_grad.contiguous(), ctx.window), None, None
 
 
-def _fitted(options: dict[str, int], queries: Tensor) -> dict[str, int]:
-    """Prefetches only what fits. A stage takes two blocks of shared memory, as do the tile's own rows."""
-    stage_bytes = 2 * _KEYS * triton.next_power_of_2(queries.shape[2]) * queries.itemsize
-    stages = shared_memory_bytes(queries.device) // stage_bytes - 1
-    return options | {"num_stages": max(1, min(options["num_stages"], stages))}
+@functools.cache
+def _agrees(wide: Layout, lone: Layout, heads: Heads, device: torch.device) -> bool:
+    """Whether these layouts give the usual one's bits: a wide one over a sequence, a lone one by token."""
+    if device.type != "cuda":
+        return True  # The interpreter's sums are NumPy's, and agree for no layouts.
+    rows, generator = STRETCH + 2 * KEYS + 1, torch.Generator().manual_seed(0)
+    queries, keys_values = (
+        torch.randn(rows, count * heads.key_heads, heads.dim, generator=generator).to(device, heads.dtype)
+        for count in (heads.group, 2)
+    )
+    every, zero = np.arange(rows, dtype=np.int32), np.zeros(1, np.int32)
+    whole = Segments(zero + rows, zero, zero, every, 1)
+    by_token = replace(whole, lengths=every * 0 + 1, first_positions=every, table_starts=every * 0)
+    usual = TiledAttention(whole, heads, device, _USUAL, _USUAL)
+    tried = TiledAttention(whole if lone == _USUAL else by_token, heads, device, wide, lone)
+    results = (plan.forward(queries, keys_values, _NO_WINDOW) for plan in (usual, tried))
+    return all(map(torch.equal, *results))

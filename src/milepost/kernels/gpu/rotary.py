@@ -1,4 +1,4 @@
-"""Rotary position embedding, with Qwen3's per-head norm, in one pass over the fused projection."""
+"""Rotary position embedding, Qwen3's per-head norm and the cache's write, in one pass."""
 
 from typing import Any
 
@@ -7,43 +7,69 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from milepost.kernels.protocol import Cache
+
 _HEAD_BLOCK = 16
 _BACKWARD_ROWS = 16
 
 
-def rotate(qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float) -> Tensor:
-    result: Tensor = _Rotate.apply(qkv.contiguous(), rotations.contiguous(), query_heads, norm, eps)
-    return result
+def rotate(
+    qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float, cache: Cache | None
+) -> tuple[Tensor, Tensor]:
+    inputs = qkv.contiguous(), rotations.contiguous(), query_heads, norm, eps
+    if cache:
+        return _turn(*inputs, *cache)
+    results: tuple[Tensor, Tensor] = _Rotate.apply(*inputs)
+    return results
+
+
+def _constants(qkv: Tensor, rotations: Tensor, query_heads: int) -> tuple[int, ...]:
+    _, heads, dim = qkv.shape
+    halves = dim // 2, rotations.shape[1] // 2
+    return query_heads, (heads - query_heads) // 2, *halves, _HEAD_BLOCK, triton.next_power_of_2(dim // 2)
+
+
+def _turn(
+    qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float,
+    keys_values: Tensor, slots: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    rows, heads, dim = qkv.shape
+    queries = qkv.new_empty(rows, query_heads, dim)
+    # It is compiled with and without slots, and the compiler must not round the two differently.
+    _forward[(rows, triton.cdiv(heads, _HEAD_BLOCK))](
+        qkv, rotations, norm, queries, keys_values, slots, eps, *_constants(qkv, rotations, query_heads),
+        enable_fp_fusion=False,
+    )  # fmt: skip
+    return queries, keys_values
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         rows, heads, dim = qkv.shape
-        ctx.heads = (query_heads, (heads - query_heads) // 2)
-        halves = (dim // 2, rotations.shape[1] // 2)
-        ctx.constants = (eps, *ctx.heads, *halves, _HEAD_BLOCK, triton.next_power_of_2(dim // 2))
+        ctx.constants = (eps, *_constants(qkv, rotations, query_heads))
         ctx.save_for_backward(None if norm is None else qkv, rotations, norm)
-        result = torch.empty_like(qkv)
-        _forward[(rows, triton.cdiv(heads, _HEAD_BLOCK))](qkv, rotations, norm, result, *ctx.constants)
-        return result
+        keys_values = qkv.new_empty(rows, heads - query_heads, dim)
+        return _turn(qkv, rotations, query_heads, norm, eps, keys_values, None)
 
     @staticmethod
-    def backward(ctx: Any, result_grad: Tensor) -> tuple[Tensor, None, None, Tensor | None, None]:
+    def backward(
+        ctx: Any, query_grad: Tensor, key_value_grad: Tensor
+    ) -> tuple[Tensor, None, None, Tensor | None, None]:
         qkv, rotations, norm = ctx.saved_tensors
-        result_grad = result_grad.contiguous()
-        rows, heads, dim = result_grad.shape
-        grad = torch.empty_like(result_grad)
+        (rows, query_heads, dim), key_heads = query_grad.shape, key_value_grad.shape[1] // 2
+        heads = query_heads + 2 * key_heads
+        grad = query_grad.new_empty(rows, heads, dim)
         grid = (triton.cdiv(rows, _BACKWARD_ROWS), triton.cdiv(heads, _HEAD_BLOCK))
         norm_grads = None if norm is None else grad.new_empty(grid[0], heads, dim, dtype=torch.float32)
         _backward[grid](
-            qkv, rotations, norm, result_grad, grad, norm_grads, rows, *ctx.constants, _BACKWARD_ROWS
-        )
+            qkv, rotations, norm, query_grad.contiguous(), key_value_grad.contiguous(), grad, norm_grads,
+            rows, *ctx.constants, _BACKWARD_ROWS,
+        )  # fmt: skip
         if norm_grads is None:
             return grad, None, None, None, None
-        query_heads, key_heads = ctx.heads
         queries, keys, _ = norm_grads.sum(0).split([query_heads, key_heads, key_heads])
         return grad, None, None, torch.cat([queries.sum(0), keys.sum(0)]).to(norm.dtype), None
 
@@ -76,13 +102,25 @@ def _load_rotation(rotations, row, lane, TURNED: tl.constexpr):
 
 
 @triton.jit
+def _either(
+    queries, row, keys_values, slot, head,
+    QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    """Where each head lies, when queries are apart from keys and values."""
+    of_query = queries + (row * QUERY_HEADS + head) * (2 * HALF)
+    of_key_or_value = keys_values + (slot * (2 * KEY_HEADS) + head - QUERY_HEADS) * (2 * HALF)
+    return tl.where(head < QUERY_HEADS, of_query, of_key_or_value)
+
+
+@triton.jit
 def _head_mean(first, second, HALF: tl.constexpr):
     return tl.sum(first + second, 1)[:, None] / (2 * HALF)
 
 
 @triton.jit
 def _forward(
-    qkv, rotations, norm, result, eps, QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+    qkv, rotations, norm, queries, keys_values, slots, eps,
+    QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
     HALF: tl.constexpr, TURNED: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KEY_HEADS
@@ -101,12 +139,14 @@ def _forward(
     cos, sin = _load_rotation(rotations, row, lane, TURNED)
     is_value = head >= QUERY_HEADS + KEY_HEADS
     z1, z2 = tl.where(is_value, x1, y1 * cos - y2 * sin), tl.where(is_value, x2, y2 * cos + y1 * sin)
-    _store_halves(result + at, one, other, z1, z2, inside)
+    slot = row if slots is None else tl.load(slots + row)
+    target = _either(queries, row, keys_values, slot, head, QUERY_HEADS, KEY_HEADS, HALF)
+    _store_halves(target, one, other, z1, z2, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _backward(
-    qkv, rotations, norm, result_grad, grad, norm_grads, rows, eps,
+    qkv, rotations, norm, query_grad, key_value_grad, grad, norm_grads, rows, eps,
     QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr, TURNED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -124,7 +164,8 @@ def _backward(
     for offset in range(tl.minimum(ROWS, rows - tl.program_id(0) * ROWS)):
         row = program * ROWS + offset
         at = (row * HEADS + head) * (2 * HALF)
-        dz1, dz2 = _load_halves(result_grad + at, one, other, inside)
+        source = _either(query_grad, row, key_value_grad, row, head, QUERY_HEADS, KEY_HEADS, HALF)
+        dz1, dz2 = _load_halves(source, one, other, inside)
         cos, sin = _load_rotation(rotations, row, lane, TURNED)
         d1, d2 = dz1 * cos + dz2 * sin, dz2 * cos - dz1 * sin
         if norm is not None:

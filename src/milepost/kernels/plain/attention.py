@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from milepost.kernels.protocol import Segments, enumerate_runs
+from milepost.kernels.protocol import Heads, Segments, enumerate_runs
 
 _TILE = 4
 _KEY_BLOCK = 64
@@ -31,7 +31,7 @@ class _Tiles:
 
 
 class TiledAttention:
-    def __init__(self, segments: Segments, group: int, device: torch.device) -> None:
+    def __init__(self, segments: Segments, heads: Heads, device: torch.device) -> None:
         first, last = segments.first_positions, segments.first_positions + segments.lengths - 1
         owners, offsets = enumerate_runs(last // _TILE - first // _TILE + 1)
         positions = ((first[owners] // _TILE + offsets) * _TILE)[:, None] + np.arange(_TILE)
@@ -39,7 +39,7 @@ class TiledAttention:
         rows = (segments.first_rows() - first)[owners, None] + real_positions
         key_counts = (positions[:, 0] // _KEY_BLOCK + 1) * _KEY_BLOCK
 
-        self._group = group
+        self._group = heads.group
         self._calls: list[_Tiles] = []
         for keys in np.unique(key_counts):
             same = np.flatnonzero(key_counts == keys)

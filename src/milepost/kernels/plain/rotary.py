@@ -4,8 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from milepost.kernels.protocol import Cache
 
-def rotate(qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float) -> Tensor:
+
+def rotate(
+    qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None, eps: float, cache: Cache | None
+) -> tuple[Tensor, Tensor]:
     _, heads, dim = qkv.shape
     key_heads = (heads - query_heads) // 2
     turned, values = qkv.float().split([query_heads + key_heads, key_heads], dim=1)
@@ -15,4 +19,5 @@ def rotate(qkv: Tensor, rotations: Tensor, query_heads: int, norm: Tensor | None
     cos, sin = rotations[:, None].chunk(2, dim=-1)
     first, second, rest = turned.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-    return torch.cat([turned, values], dim=1).to(qkv.dtype)
+    queries, keys_values = torch.cat([turned, values], dim=1).to(qkv.dtype).tensor_split([query_heads], dim=1)
+    return queries, cache.keys_values.index_copy_(0, cache.slots, keys_values) if cache else keys_values

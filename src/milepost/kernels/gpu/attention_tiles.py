@@ -1,0 +1,125 @@
+"""Divides a batch's attention into tiles, each the work of one program for every key head. No tensors.
+
+A *run tile* holds consecutive tokens of one segment. A segment of one token gets a *lone tile*, and the start
+of its keys may go to *part tiles*, which run first and hand their sums over. A part serves all the tokens
+that share its pages, and the parts of one long sequence run side by side.
+
+A tile is its first key, key end and table start, and then each token's row, position and part number.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from milepost.kernels.protocol import Segments, enumerate_runs, starts_of
+from milepost.trace import Ints
+
+KEYS = 64
+"""In a block, which is one step of a walk."""
+STRETCH = 1024
+"""Keys whose sums start from nothing, whichever tile walks them. So a part is at most one stretch."""
+HEADER = 3
+MOST_PARTS = 4096
+"""Over all tokens. Each takes room for its sums."""
+NOBODY = -1
+_FILLING_TOKENS = 64
+"""So many lone tokens of equal length keep a GPU busy without being divided."""
+_SHARING_TOKENS = 32
+"""Fewer all walk at once, so a part that they share would only make them wait for it."""
+
+
+class Tiles(NamedTuple):
+    wide: Ints
+    """Runs and parts."""
+    lone: Ints
+
+
+class _Tokens(NamedTuple):
+    rows: Ints
+    positions: Ints
+    table_starts: Ints
+
+
+def tile_size(tokens: int) -> int:
+    return HEADER + 3 * tokens
+
+
+def cut(segments: Segments, tokens: int) -> Tiles:
+    """A wide tile has room for so many `tokens`. A tree has only runs, which its backward pass takes too."""
+    is_lone = (segments.lengths == 1) & (segments.subtree_ends is None)
+    runs = _runs(segments, np.flatnonzero(~is_lone), tokens)
+    columns = (segments.first_rows(), segments.first_positions, segments.table_starts)
+    parts, lone = _divide(_Tokens(*(column[is_lone] for column in columns)), segments, tokens)
+    return Tiles(_longest_first(np.concatenate([runs, parts])), _longest_first(lone))
+
+
+def _longest_first(tiles: Ints) -> Ints:
+    """One that started late would end long after all the rest."""
+    return tiles[np.argsort(tiles[:, 0] - tiles[:, 1], kind="stable")]
+
+
+def _runs(segments: Segments, chosen: np.ndarray, tokens: int) -> Ints:
+    owners, indices = enumerate_runs(-(-segments.lengths[chosen] // tokens))
+    owners, offsets = chosen[owners, None], indices[:, None] * tokens + np.arange(tokens)
+    is_live = offsets < segments.lengths[owners]
+    rows = segments.first_rows()[owners] + offsets
+    positions = np.where(is_live, segments.first_positions[owners] + offsets, NOBODY)
+    header = np.zeros_like(owners), positions.max(1, keepdims=True) + 1, segments.table_starts[owners]
+    return np.concatenate([*header, rows, positions, np.full_like(rows, NOBODY)], axis=1, dtype=np.int32)
+
+
+def _divide(lone: _Tokens, segments: Segments, tokens: int) -> tuple[Ints, Ints]:
+    """The part tiles, and the lone tiles that go on from them."""
+    leaders, seats, shared = _find_sharing(lone, segments, tokens)
+    is_long = lone.positions.astype(np.int64) * _FILLING_TOKENS > lone.positions.sum()
+    is_crowded = np.count_nonzero(lone.positions) > _SHARING_TOKENS
+    handed = np.maximum(shared * is_crowded, lone.positions // STRETCH * STRETCH * is_long)
+    while (counts := -(-handed // STRETCH)).sum() > MOST_PARTS:
+        handed = np.minimum(handed, counts.max() // 2 * STRETCH)
+
+    owners, stretches = enumerate_runs(counts)
+    key_ends = np.minimum(handed[owners], (stretches + 1) * STRETCH)
+    walkers = np.where(key_ends <= shared[owners], ~leaders[owners], owners)
+    distinct, tile = np.unique(walkers * MOST_PARTS + stretches, return_inverse=True)
+    parts = np.full((len(distinct), tile_size(tokens)), NOBODY, np.int32)
+    parts[tile, :HEADER] = np.stack([stretches * STRETCH, key_ends, lone.table_starts[owners]], axis=1)
+    numbers = np.arange(len(owners), dtype=np.int32)
+    for column, values in enumerate([lone.rows[owners], lone.positions[owners], numbers]):
+        parts[tile, HEADER + column * tokens + seats[owners]] = values
+    rest = handed, lone.positions + 1, lone.table_starts, lone.rows, lone.positions, starts_of(counts)
+    return parts, np.stack(rest, axis=1, dtype=np.int32)
+
+
+def _find_sharing(lone: _Tokens, segments: Segments, tokens: int) -> tuple[Ints, Ints, Ints]:
+    """For each token: the first of its party, its seat there, and how many keys the whole party shares."""
+    leaders = np.arange(len(lone.rows), dtype=np.int32)
+    seats, shared = np.zeros_like(leaders), np.zeros_like(leaders)
+    if len(able := np.flatnonzero(lone.positions >= KEYS)) < 2:
+        return leaders, seats, shared
+    pages = lone.positions[able] // KEYS * (KEYS // segments.page_tokens)
+    order, common = _common_starts(segments.table, lone.table_starts[able], pages)
+    able, common = able[order], common * segments.page_tokens // KEYS * KEYS
+
+    # Neighbours part where they share far less than either does on its other side: a mere system prompt.
+    around = np.concatenate([[0], common, [0]])
+    joins = np.concatenate([[False], 2 * common > np.maximum(around[:-2], around[2:])])
+    index = np.arange(len(able))
+    seats[able] = own_seats = (index - np.maximum.accumulate(np.where(joins, 0, index))) % tokens
+    firsts, party = np.flatnonzero(own_seats == 0), np.cumsum(own_seats == 0) - 1
+    has_next = np.append(own_seats[1:] > 0, False)
+    links = np.where(has_next, around[1:], np.where(own_seats > 0, around[:-1], 0))
+    leaders[able], shared[able] = able[firsts][party], np.minimum.reduceat(links, firsts)[party]
+    return leaders, seats, shared
+
+
+def _common_starts(table: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """An order in which like runs of the table are neighbours, and how far each pair of those agrees."""
+    raw, size = table.tobytes(), table.itemsize
+    ends = ((starts + lengths) * size).tolist()
+    runs = [raw[start:end] for start, end in zip((starts * size).tolist(), ends, strict=True)]
+    order = np.array(sorted(range(len(runs)), key=runs.__getitem__), np.int32)
+    starts, lengths = starts[order], lengths[order]
+    limits = np.minimum(lengths[:-1], lengths[1:])
+    pairs, offsets = enumerate_runs(limits)
+    differs = table[starts[pairs] + offsets] != table[starts[pairs + 1] + offsets]
+    return order, np.minimum.reduceat(np.where(differs, offsets, limits[pairs]), starts_of(limits))
