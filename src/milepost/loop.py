@@ -42,7 +42,7 @@ async def _train(run: Run, interrupts: Interrupts) -> None:
                 await stoppable(run.hand_to_trainer())
                 taught = await stoppable(run.consult_teachers(batch.groups))
                 saver.begin_step()
-                lesson = await run.learn(batch.groups, taught)
+                lesson = await run.learn(batch.groups, taught, step - 1)
             try:
                 with recorder.timing("update"):
                     await stoppable(run.update_engines(step))

@@ -70,7 +70,7 @@ def test_credit_goes_by_group_and_episode_and_not_by_row(tiny, monkeypatch, orde
     use_loss(monkeypatch, lambda advantages: seen.extend(advantages.tolist()) or 1.0)
     groups = [group(*[(1.0, [1, 1, 1]), (0.0, [1])][::order]), group((5.0, [1]), (5.0, [1]))]
     learn(tiny, groups[::order])
-    assert seen == [0.5, 0.5, 0.5, -0.5, 0.0, 0.0][::order]
+    assert seen == [*[0.5, 0.5, 0.5, -0.5][::order], 0.0, 0.0]
 
 
 def test_the_gap_leaves_out_tokens_that_saw_older_weights_and_the_drift_keeps_them(tiny):
@@ -97,3 +97,61 @@ def test_tokens_that_the_correction_masks_leave_the_denominator(tiny):
     _, metrics = learn(tiny, groups, correction="mask")
     assert (metrics["loss"], metrics["train/loss_tokens"], metrics["reply/tokens"]) == (-0.5, 2, 8)
     assert metrics["correction/beyond_limit"] == 6 / 8
+
+
+def watched_trainer(tiny, passes, **settings):
+    """It notes each pass: how many traces it took, and whether it went backward."""
+    trainer = make_trainer(tiny, **settings)
+    forward, forward_backward = trainer.forward, trainer.forward_backward
+
+    def noted_forward(traces, **options):
+        passes.append((len(traces), "forward"))
+        return forward(traces, **options)
+
+    def noted_forward_backward(traces, *arguments, has_gradient=True):
+        passes.append((len(traces), has_gradient))
+        return forward_backward(traces, *arguments, has_gradient=has_gradient)
+
+    trainer.forward, trainer.forward_backward = noted_forward, noted_forward_backward
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_spared"),
+    [
+        ({}, True),
+        ({"name": "gspo"}, True),
+        ({"name": "cispo"}, True),
+        ({"entropy_coef": 0.1}, False),
+        ({"kl_coef": 0.1}, False),
+    ],
+    ids=str,
+)
+def test_a_group_with_no_gradient_is_spared_its_backward_pass_and_nothing_else(
+    tiny_mixture, monkeypatch, settings, is_spared
+):
+    groups = [group(*[(0.1, [5])] * 3), group((1.0, [2]), (0.5, [4, 1]), (0.0, [3]), (0.5, [2]))]
+
+    def step(passes):
+        trainer = watched_trainer(tiny_mixture, passes, keep_reference=True)
+        metrics = measure(
+            0, groups, Learner(trainer, Algorithm(AlgorithmConfig(**settings), 8), 1).learn(groups)
+        )
+        return {
+            name: value for name, value in metrics.items() if not name.startswith(("train/comp", "routing/"))
+        }
+
+    spared = step(passes := [])
+    assert [own for own in passes if "forward" not in own] == (
+        [(4, True), (3, False)] if is_spared else [(7, True)]
+    )
+    monkeypatch.setattr(learner, "learns_only_from_advantages", lambda *_: False)
+    assert spared == pytest.approx(step([]), rel=1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize(("is_exact", "version", "forwards"), [(True, 0, 0), (True, 1, 1), (False, 0, 1)])
+def test_a_later_update_is_scored_ahead_only_if_its_start_is_not_known(tiny, is_exact, version, forwards):
+    groups, passes = [group((1.0, [2]), (0.0, [3])) for _ in range(2)], []
+    trainer, algorithm = watched_trainer(tiny, passes), Algorithm(AlgorithmConfig(), 8)
+    Learner(trainer, algorithm, 2, is_exact=is_exact).learn(groups, version=version)
+    assert passes == [(2, "forward")] * forwards + [(2, True)] * 2

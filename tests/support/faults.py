@@ -11,11 +11,11 @@ def before_training(monkeypatch, step, act):
     """Calls `act` with the engine processes, as that step's training begins."""
     steps, learn = [], Learner.learn
 
-    def act_then_learn(learner, groups, taught):
+    def act_then_learn(learner, groups, *rest):
         steps.append(groups)
         if len(steps) == step:
             act(engines_under(os.getpid()))
-        return learn(learner, groups, taught)
+        return learn(learner, groups, *rest)
 
     monkeypatch.setattr(Learner, "learn", act_then_learn)
 

@@ -56,6 +56,13 @@ def policy_loss(
     return sums
 
 
+def learns_only_from_advantages(config: AlgorithmConfig, inputs: Mapping[str, Tensor]) -> bool:
+    """Whether `policy_loss` has no gradient at a token whose advantage is 0."""
+    has_kl_term = config.kl_coef and config.recipe.kl_estimator != "k1"
+    has_other_terms = has_kl_term or config.entropy_coef or config.recipe.loss == "likelihood"
+    return not has_other_terms and inputs.keys().isdisjoint({"losses", "teacher_logprobs"})
+
+
 @remote
 def value_loss(scores: TokenScores, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {"loss": (scores.values - inputs["returns"]).square().sum() / 2}

@@ -90,8 +90,8 @@ class Run:
         self.recorder.progress.phase("train")
         return taught
 
-    async def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns]) -> Lesson:
-        return await self.on_trainer_thread(lambda: self.learner.learn(groups, taught))
+    async def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns], version: int) -> Lesson:
+        return await self.on_trainer_thread(lambda: self.learner.learn(groups, taught, version))
 
     async def update_engines(self, version: int) -> None:
         if self.take_turns:  # An engine needs memory to receive in.

@@ -1,7 +1,6 @@
 """One optimizer update, from as many passes as a user's loop asks for."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +11,9 @@ from milepost.algorithms import Algorithm, policy_loss
 from milepost.algorithms.advantages import Credit
 from milepost.algorithms.own import EpisodeTokens, OwnLoss, by_turn
 from milepost.config import AlgorithmConfig
-from milepost.models import TokenScores
 from milepost.schedule.learner import Learner, Lesson, Share
 from milepost.trace import Episode, Trace
 from milepost.trainers import Backward
-from milepost.trainers.routing import total_of
 
 
 class Accumulator:
@@ -70,15 +67,7 @@ class Accumulator:
         (passes, traces), (self._passes, self._traces) = (self._passes, self._traces), ([], [])
         if not passes:
             return Lesson({}, [], self._learner.has_learnt)
-        sums = Counter[str]()
-        for backward in passes:
-            sums.update(backward.sums)
-        tokens = int(sums.pop("tokens"))
-        whole = Backward(
-            TokenScores.joined([backward.scores for backward in passes]),
-            dict(sums),
-            sum(backward.rows for backward in passes),
-            total_of(backward.routing for backward in passes),
-        )
+        whole = Backward.joined(passes)
+        tokens = int(whole.sums.pop("tokens"))
         self._learner.watch(share := Share(traces, whole, tokens, self._trainer.step(max(tokens, 1))))
         return Lesson({}, [share], self._learner.has_learnt)

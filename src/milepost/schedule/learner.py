@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from milepost.algorithms import Algorithm, policy_loss
 from milepost.algorithms.advantages import Credit, Doubles
 from milepost.algorithms.algorithm import Columns, by_episode
+from milepost.algorithms.losses import learns_only_from_advantages
 from milepost.errors import RunError
 from milepost.schedule.critic import Critic, Fit
 from milepost.trace import Episode, Group, Trace
@@ -52,17 +54,22 @@ class Learner:
     algorithm: Algorithm
     updates_per_step: int
     critic: Critic | None = None
+    is_exact: bool = False
+    """Whether the trainer gives a token the very log-probability that it was drawn with."""
     has_learnt: bool = False
     _skipped_in_a_row: int = 0
 
-    def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns] | None = None) -> Lesson:
-        """`taught` holds what teachers add to each episode's inputs."""
+    def learn(
+        self, groups: Sequence[Group], taught: Mapping[str, Columns] | None = None, version: int | None = None
+    ) -> Lesson:
+        """`taught` holds what teachers add to each episode's inputs, and `version` is the trainer's."""
         algorithm, batches = self.algorithm, self._deal(groups)
         # These come first, while the weights are still those that the step started with.
-        known = [self.logprobs_at_start(batch, is_first=batch is batches[0]) for batch in batches]
+        known = [self.logprobs_at_start(batch, batch is batches[0], version) for batch in batches]
         costs = ChainMap(*map(algorithm.kl_costs, batches, known))
         values = ChainMap(*map(self._values, batches))
         credit, shares = algorithm.credit(groups, costs, values), list[Share]()
+        flat = self._without_advantage(groups, credit)
         for batch, own in zip(batches, known, strict=True):
             traces = [episode.trace for episode in batch]
             inputs = algorithm.inputs(batch, credit, own, partial(self.trainer.forward, traces), bool(shares))
@@ -70,7 +77,7 @@ class Learner:
                 inputs |= {
                     name: torch.cat([taught[e.id][name] for e in batch]) for name in taught[batch[0].id]
                 }
-            backward = self.trainer.forward_backward(traces, partial(policy_loss, algorithm.config), inputs)
+            traces, backward = self._pass(traces, inputs, [episode.id in flat for episode in batch])
             tokens = int(backward.sums.pop("tokens", len(backward.scores.logprobs)))
             update = self.trainer.step(max(tokens, 1))
             shares.append(Share(traces, backward, tokens, update, self._fit(batch, values, credit)))
@@ -82,6 +89,29 @@ class Learner:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.has_learnt, self._skipped_in_a_row = state["has_learnt"], state["skipped_in_a_row"]
+
+    def _without_advantage(self, groups: Sequence[Group], credit: Mapping[str, Credit]) -> set[str]:
+        """The episodes of whole groups, so that no prompt is computed both with and without a gradient."""
+        names = ([episode.id for episode in self.algorithm.trained(group)] for group in groups)
+        return {name for own in names if not any(credit[n].by_token.any() for n in own) for name in own}
+
+    def _pass(
+        self, traces: list[Trace], inputs: Columns, are_flat: list[bool]
+    ) -> tuple[list[Trace], Backward]:
+        """Those with no gradient are measured and counted like the rest, and come last in the result."""
+        config = self.algorithm.config
+        run, loss = self.trainer.forward_backward, partial(policy_loss, config)
+        if not any(are_flat) or not learns_only_from_advantages(config, inputs):
+            return traces, run(traces, loss, inputs)
+        ordered, parts = [], []
+        for has_gradient in (True, False):
+            chosen = [is_flat != has_gradient for is_flat in are_flat]
+            rows = torch.from_numpy(np.repeat(chosen, [trace.sampled_tokens for trace in traces]))
+            if own := list(compress(traces, chosen)):
+                columns = {name: column[rows] for name, column in inputs.items()}
+                parts.append(run(own, loss, columns, has_gradient=has_gradient))
+                ordered += own
+        return ordered, Backward.joined(parts)
 
     def _values(self, episodes: list[Episode]) -> dict[str, Doubles]:
         return by_episode(episodes, self.critic.values([e.trace for e in episodes])) if self.critic else {}
@@ -110,10 +140,21 @@ class Learner:
         hands = (trained[start :: self.updates_per_step] for start in range(self.updates_per_step))
         return [episodes for hand in hands if (episodes := [episode for group in hand for episode in group])]
 
-    def logprobs_at_start(self, episodes: list[Episode], is_first: bool) -> dict[str, Tensor]:
+    def logprobs_at_start(
+        self, episodes: list[Episode], is_first: bool, version: int | None = None
+    ) -> dict[str, Tensor]:
         traces, known = [episode.trace for episode in episodes], {}
         if self.algorithm.needs_start_logprobs(is_first):
-            known["start_logprobs"] = self.trainer.forward(traces).logprobs
+            known["start_logprobs"] = self._logprobs_under(version, traces)
         if self.algorithm.config.kl_coef:
             known["reference_logprobs"] = self.trainer.forward(traces, reference=True).logprobs
         return known
+
+    def _logprobs_under(self, version: int | None, traces: list[Trace]) -> Tensor:
+        """They are known if this version drew every token. The gap comes from the pass that trains."""
+        if self.is_exact and all(
+            (own == version).all() for trace in traces for own in trace.oldest_versions()
+        ):
+            drawn = [record.logprobs for trace in traces for _, record in trace.sampled_spans()]
+            return torch.from_numpy(np.concatenate(drawn))
+        return self.trainer.forward(traces).logprobs

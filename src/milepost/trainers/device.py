@@ -78,13 +78,18 @@ class DeviceTrainer:
         with model.without_adapter() if reference else nullcontext():
             return score_traces(model, traces, self._pack(traces), wanted, replay=not reference)
 
-    def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
+    def forward_backward(
+        self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor], *, has_gradient: bool = True
+    ) -> Backward:
         device, scorer = self.model.device, Scorer(self.model)
         tally, places, rows = Tally(device), list[Ints](), 0
         for batch in self._pack(traces):
             own = upload_inputs(inputs_for(batch, inputs), device)
             recompute = self.budget.recomputes(rows_of(batch, self.model.architecture), self._config)
-            tally.backward(scorer(batch, recompute, True, Wanted(own.get("ids"))), loss, own)
+            with torch.set_grad_enabled(has_gradient):
+                tally.backward(
+                    scorer(batch, recompute and has_gradient, True, Wanted(own.get("ids"))), loss, own
+                )
             places.append(batch.places)
             rows += len(batch.tokens)
         scores, sums, routing = tally.result()

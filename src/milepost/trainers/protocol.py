@@ -14,7 +14,7 @@ from torch import Tensor
 from milepost.models import NOTHING_MORE, TokenScores, Wanted
 from milepost.trace import Trace
 from milepost.trainers.memory import Budget
-from milepost.trainers.routing import RoutingCounts
+from milepost.trainers.routing import RoutingCounts, total_of
 from milepost.trainers.snapshots import Position, SavedState
 from milepost.weights import Source
 
@@ -32,6 +32,19 @@ class Backward(NamedTuple):
     rows: int
     """The tokens that passed through the model."""
     routing: RoutingCounts | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Backward"]) -> "Backward":
+        """As if their traces had been given in one call."""
+        return cls(
+            TokenScores.joined([part.scores for part in parts]),
+            {
+                name: sum(part.sums.get(name, 0.0) for part in parts)
+                for name in dict.fromkeys(name for part in parts for name in part.sums)
+            },
+            sum(part.rows for part in parts),
+            total_of(part.routing for part in parts),
+        )
 
 
 class Update(NamedTuple):
@@ -75,8 +88,13 @@ class Trainer(Protocol):
         The reference chooses its own experts, since it stands for the starting model's distribution.
         """
 
-    def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
-        """Adds the gradient of the summed loss to those since the last `step`. An input `ids` is scored."""
+    def forward_backward(
+        self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor], *, has_gradient: bool = True
+    ) -> Backward:
+        """Adds the gradient of the summed loss to those since the last `step`. An input `ids` is scored.
+
+        A caller who knows that the gradient is zero can say so, and gets the same for a forward pass alone.
+        """
 
     def step(self, denominator: float) -> Update:
         """Divides the summed gradient, once, and applies it. One that is not finite is only cleared."""

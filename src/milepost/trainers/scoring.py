@@ -55,7 +55,7 @@ class Scorer(nn.Module):
         if isinstance(model, Decoder):
             attention = split.plan_attention(model, batch.segments)
             wait_for_stream(model.device)  # A full queue of launches would hold up an engine's too.
-            hidden = model.forward(tokens, positions, lambda _, *inputs: attention(*inputs), recompute, route)
+            hidden = model.forward(tokens, positions, attention, recompute, route)
         else:
             assert isinstance(model, GeneralModel)
             hidden = over_segments(model, tokens, batch.segments, recompute, route, batch.images)
@@ -88,7 +88,8 @@ class Tally:
 
     def backward(self, passed: Passed, loss: Loss, inputs: Mapping[str, Tensor]) -> None:
         terms = loss(passed.scores, inputs)
-        terms["loss"].backward()
+        if torch.is_grad_enabled():
+            terms["loss"].backward()
         self.add(passed)
         for name, term in terms.items():
             self._sums[name].append(term.detach().double())

@@ -161,12 +161,16 @@ class Rank:
         return tally.result()
 
     @remote
-    def forward_backward(self, passes: list[Pass], loss: Loss) -> Scored:
+    def forward_backward(self, passes: list[Pass], loss: Loss, has_gradient: bool) -> Scored:
         self._drop_packed()  # Its memory is the micro-batches'.
         tally = Tally(self._device)
         for batch, inputs, recompute in passes:
             own = upload_inputs(inputs, self._device)
-            tally.backward(self._model.scorer(batch, recompute, True, Wanted(own.get("ids"))), loss, own)
+            with torch.set_grad_enabled(has_gradient):
+                passed = self._model.scorer(batch, recompute and has_gradient, True, Wanted(own.get("ids")))
+                tally.backward(passed, loss, own)
+        if not has_gradient:
+            self._model.reshard()
         return tally.result()
 
     @remote

@@ -83,8 +83,10 @@ class ShardedTrainer:
         inputs = {} if wanted.ids is None else {"ids": wanted.ids}
         return self._run(Rank.forward, (reference, wanted.top_k), traces, inputs).scores
 
-    def forward_backward(self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor]) -> Backward:
-        return self._run(Rank.forward_backward, (loss,), traces, inputs)
+    def forward_backward(
+        self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor], *, has_gradient: bool = True
+    ) -> Backward:
+        return self._run(Rank.forward_backward, (loss, has_gradient), traces, inputs)
 
     def step(self, denominator: float) -> Update:
         update: Update = self._ranks.each(Rank.step, denominator)[0]
