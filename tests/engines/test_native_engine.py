@@ -57,7 +57,7 @@ def drawn(completions):
 
 @pytest.fixture(autouse=True)
 def looking_ahead(monkeypatch):
-    """As an engine process does on a GPU. Whole runs in one process test the other way."""
+    """As an engine does on a GPU. Whole runs on a CPU test the other way."""
     monkeypatch.setattr(engine_module, "_looks_ahead", lambda *_: True)
 
 
@@ -213,6 +213,39 @@ def test_looking_ahead_changes_no_sample_of_those_that_stop_early(tiny, device, 
     monkeypatch.setattr(engine_module, "_looks_ahead", lambda *_: False)
     assert {reply.finish for reply in ahead} == {"stop", "length"}
     assert drawn(ahead) == drawn(generate(make_engine(model), requests))
+
+
+@pytest.mark.gpu
+def test_no_kernel_is_compiled_again_for_new_lengths(tiny, monkeypatch):
+    import triton
+
+    trainer, compiled = make_trainer(tiny, torch.device("cuda", 0), torch.bfloat16), []
+    engine, rng = make_engine(trainer.model), np.random.default_rng(0)
+
+    def sample_and_train(count, length):
+        requests = [request(random_tokens(rng, length), seed, 3) for seed in range(count)]
+        pairs = zip(requests, generate(engine, requests), strict=True)
+        traces = [Trace((Span(reply.tokens, Span(r.prompt), reply.sampled),)) for r, reply in pairs]
+        trainer.forward_backward(traces, lambda scores, _: {"loss": scores.logprobs.sum()}, {})
+
+    sample_and_train(8, 100)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for count, length in [(1, 1), (1, 14), (3, 63), (16, 16), (32, 129), (7, 201)]:
+        sample_and_train(count, length)
+    assert not compiled
+
+
+def test_company_that_comes_and_goes_changes_no_sample(tiny, device, cramped):
+    model, rng = load_decoder(tiny, device), np.random.default_rng(0)
+    engine, answers = make_engine(model, **cramped), []
+
+    def has_company():
+        answers.append(rng.random() < 0.5)
+        return answers[-1]
+
+    engine._has_company = has_company
+    assert drawn(generate(engine, mixed_requests())) == drawn(generate(make_engine(model), mixed_requests()))
+    assert set(answers) == {True, False}
 
 
 def test_nothing_is_sampled_from_half_an_update_and_no_token_is_lost(tiny):

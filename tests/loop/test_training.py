@@ -156,9 +156,9 @@ def test_rows_with_empty_labels_are_named_and_not_trained_on(train, tmp_path, ca
 
 
 def test_the_gap_is_measured_and_a_broken_promise_is_reported(train, monkeypatch, capsys):
-    def nudged_engine(model, *rest):
+    def nudged_engine(model, *rest, **options):
         model.norm.data *= 1 + 1e-5
-        return engine(model, *rest)
+        return engine(model, *rest, **options)
 
     engine = fleets.NativeEngine
     monkeypatch.setattr(fleets, "NativeEngine", nudged_engine)

@@ -1,7 +1,7 @@
 """Several runs, each of an adapter, on one base model and one engine."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from milepost.assembly.fleets import fit_settings
 from milepost.assembly.plan import Plan
@@ -24,7 +24,9 @@ def check_sharing(plans: Sequence[Plan]) -> None:
         )
 
 
-def share_engine(plans: Sequence[Plan], base: Model) -> list[Fleet | None]:
+def share_engine(
+    plans: Sequence[Plan], base: Model, trainer_is_busy: Callable[[], bool]
+) -> list[Fleet | None]:
     """A fleet for each that rolls out, with its share of the engine's room."""
     demands = [max(plan.most_episodes) if plan.config.rolls_out else 0 for plan in plans]
     if not (sampling := [plan for plan, demand in zip(plans, demands, strict=True) if demand]):
@@ -38,7 +40,9 @@ def share_engine(plans: Sequence[Plan], base: Model) -> list[Fleet | None]:
     (cache_bytes,) = layout.cache_bytes(weights, pass_bytes(shape, layout.device)).values()
     settings = fit_settings(config.rollout, shape, layout.dtype, cache_bytes, sum(demands))
     model = inputs.pretrained.build_on(base, shape, layout.dtype).for_engine()
-    engine = NativeEngine(model, settings, inputs.pretrained.decode, adapters=len(plans))
+    engine = NativeEngine(
+        model, settings, inputs.pretrained.decode, adapters=len(plans), has_company=trainer_is_busy
+    )
 
     def fleet(number: int, share: float) -> Fleet:
         room = Room(

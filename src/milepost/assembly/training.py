@@ -1,7 +1,7 @@
 """From a config, and whatever its run folder already holds, to a run that is ready to start."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -27,6 +27,7 @@ from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
 from milepost.observe import RunFolder
 from milepost.observe.recorder import Recorder
+from milepost.runtime.threads import WorkThread
 from milepost.schedule.critic import Critic
 from milepost.schedule.demonstrations import Demonstrations
 from milepost.schedule.learner import Learner
@@ -74,15 +75,13 @@ def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[Run]:
     for plan, own in zip(plans, trainers, strict=True):
         plan.start.check_input("model.path", model_fingerprint)
         plan.start.restore(*own)
-    thread = stack.enter_context(
-        ThreadPoolExecutor(1, "trainer", hardware.make_current, (layout.own_device,))
-    )
+    thread = stack.enter_context(WorkThread("trainer", hardware.make_current, layout.own_device))
     loaded: dict[tuple[str, int], Model] = {}
     faculties = [  # Before the engines, which take what memory is left.
         plan.teachers.load(thread, None if layout.trainer_is_here else own.policy.release_memory, loaded)
         for plan, own in zip(plans, trainers, strict=True)
     ]
-    fleets = share_engine(plans, _model_of(trainers[0].policy)) if shares else [None]
+    fleets = share_engine(plans, _model_of(trainers[0].policy), thread.is_busy) if shares else [None]
     return [
         _build(plan, own, faculty, thread, fleet, threads, model_fingerprint)
         for plan, own, faculty, fleet in zip(plans, trainers, faculties, fleets, strict=True)
@@ -93,7 +92,7 @@ def _build(
     plan: Plan,
     trainers: Trainers,
     faculty: Faculty | None,
-    thread: Executor,
+    thread: WorkThread,
     shared: Fleet | None,
     threads: int,
     model_fingerprint: str,
@@ -108,11 +107,12 @@ def _build(
     elif config.is_supervised:
         sampling = _supervision(config, inputs, trainer, thread, snapshots, folder)
     else:
-        fleets = (shared, None) if shared else _build_fleets(plan, trainer, threads)
+        fleets = (shared, None) if shared else _build_fleets(plan, trainer, thread, threads)
         sampling = _build_sampling(plan, *fleets, faculty, snapshots)
     neighbour = None if plan.layout.trainer_is_here else trainer
     judge = Critic(critic, neighbour) if critic else None
-    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge)
+    is_exact = _promises_no_gap(config, inputs)
+    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, is_exact)
 
     folder.begin(config, start.step)
     evaluator = None
@@ -140,9 +140,7 @@ def _build(
         trainer_thread=thread,
         evaluator=evaluator,
         saver=Saver(checkpointer, parts, start, progress),
-        recorder=Recorder(
-            folder, progress, sampling.fleet, _promises_no_gap(config, inputs), config.is_supervised
-        ),
+        recorder=Recorder(folder, progress, sampling.fleet, is_exact, config.is_supervised),
         export=inputs.export,
         describe=partial(describe_run, plan, sampling.fleet, trainer),
     )
@@ -193,7 +191,9 @@ def _build_sampling(
     return _Sampling(fleet, evaluation_fleet, scheduler, measure)
 
 
-def _build_fleets(plan: Plan, trainer: Trainer, threads: int) -> tuple[Fleet, Fleet | None]:
+def _build_fleets(
+    plan: Plan, trainer: Trainer, thread: WorkThread, threads: int
+) -> tuple[Fleet, Fleet | None]:
     """The one that rolls out, and evaluation's own if it has one."""
     config, inputs, layout = plan.config, plan.inputs, plan.layout
     rank_bytes = pass_bytes(
@@ -209,6 +209,7 @@ def _build_fleets(plan: Plan, trainer: Trainer, threads: int) -> tuple[Fleet, Fl
         plan.folder.logs,
         plan.weights_dir,
         plan.progress.warn,
+        thread.is_busy,
     )
     training, held_out = plan.most_episodes
     if not layout.evaluation:

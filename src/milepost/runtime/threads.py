@@ -4,13 +4,29 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 _CLEAN_UP_S = 30.0
 """How long cancelled code may take to close what it has opened."""
+
+
+class WorkThread(ThreadPoolExecutor):
+    """One thread, which first calls `prepare(*arguments)`, and can tell whether it has work."""
+
+    def __init__(self, name: str, prepare: Callable[..., object], *arguments: object) -> None:
+        super().__init__(1, name, prepare, arguments)
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        self._unfinished.add(future := super().submit(work, *arguments, **keywords))
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
 
 
 class Job(Generic[T]):

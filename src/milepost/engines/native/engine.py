@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Literal, cast
 
@@ -39,20 +40,28 @@ class NativeEngine:
     """Runs on its caller's event loop, so whatever else runs there falls between two forward passes."""
 
     def __init__(
-        self, model: Model, config: RolloutConfig, decode: Decode, serving: bool = False, adapters: int = 1
+        self,
+        model: Model,
+        config: RolloutConfig,
+        decode: Decode,
+        serving: bool = False,
+        adapters: int = 1,
+        has_company: Callable[[], bool] = lambda: False,
     ) -> None:
         """The model becomes the engine's own, as version 0 of all `adapters`. `decode` is for stop strings.
 
         An HTTP call takes many turns of the event loop, so when `serving`, a slow pass is followed by more.
+        While it `has_company`, a thread that needs the GIL, it waits for each pass and so leaves that free.
         """
         self._model, self._decode, self._serving = model, decode, serving
+        self._has_company = has_company
         model.load_towers()
         self._bank = AdapterBank(cast(Decoder, model), adapters) if adapters > 1 else None
         room_bytes = int(free_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY)
         self.cache_tokens = plan_cache_tokens(model.architecture, model.dtype, config, room_bytes)
         with torch.no_grad():
             self._core = _core_for(model, config, self.cache_tokens, self._bank)
-        self._looks_ahead = self._core.can_look_ahead and _looks_ahead(model.device, serving)
+        self._looks_ahead = self._core.can_look_ahead and _looks_ahead(model.device)
         # On a stream of its own, a pass does not queue behind all of a trainer's kernels.
         self._stream = torch.cuda.Stream(model.device) if model.device.type == "cuda" else None
         wait_for_stream(self._model.device)
@@ -198,7 +207,7 @@ class NativeEngine:
             sequence.expect(row, self._core.versions[sequence.adapter])
             if sequence.is_full:
                 self._core.remove(sequence)
-        if not self._looks_ahead:
+        if not self._looks_ahead or self._has_company():
             self._read_pass()
 
     def _read_pass(self) -> None:
@@ -243,9 +252,8 @@ def _core_for(model: Model, config: RolloutConfig, cache_tokens: int, bank: Adap
     )  # No decoding waits inside its prefills.
 
 
-def _looks_ahead(device: torch.device, serving: bool) -> bool:
-    """Beside a trainer's thread, an engine that never waits for the GPU would starve it of the GIL."""
-    return serving and device.type == "cuda"
+def _looks_ahead(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def plan_cache_tokens(shape: Architecture, dtype: torch.dtype, config: RolloutConfig, room_bytes: int) -> int:

@@ -114,22 +114,28 @@ class Scheduler:
         sequence.computed = end = min(len(sequence.tokens), start + budget - batch.rows)
         batch.chunks.append(Chunk(sequence, start, end))
         batch.rows += end - start
-        # A layer stores its keys before it attends, so even this batch may use these pages. A kept context
-        # goes under its old version, where only a later turn that asks for that version finds it.
-        # A page that ends in a placeholder has no name yet, and is published with the next chunk.
-        for index in range(
-            max(start - 1, 0) // PAGE_TOKENS, (end - (sequence.tokens[end - 1] < 0)) // PAGE_TOKENS
-        ):
-            self._pool.publish(sequence.page_key(index, sequence.context_version), sequence.pages[index])
+        if end - start > 1 or not 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1:
+            self._publish(sequence, start, end)
         if isinstance(sequence, Scoring):
             if (first := max(start, sequence.reusable)) < end:
                 batch.scoring.append((sequence, slice(first, end)))
                 batch.scoring_rows.extend(range(batch.rows - (end - first), batch.rows))
         elif end == len(sequence.tokens):
-            is_fresh = sequence.context_version == self.versions[sequence.adapter]
-            for drawing in (sequence, *(self._admit_twins(sequence, batch) if is_fresh else ())):
-                batch.drawing.append(drawing)
-                batch.drawing_rows.append(batch.rows - 1)
+            batch.drawing.append(sequence)
+            batch.drawing_rows.append(batch.rows - 1)
+            if self._waiting and sequence.context_version == self.versions[sequence.adapter]:
+                batch.drawing += (twins := self._admit_twins(sequence, batch))
+                batch.drawing_rows += [batch.rows - 1] * len(twins)
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """A layer stores its keys before it attends, so even this batch may use the pages that it fills.
+
+        A kept context goes under its old version, where only a later turn that asks for that finds it.
+        A page that ends in a placeholder has no name yet, and is published with the next chunk.
+        """
+        named = end - (sequence.tokens[end - 1] < 0)
+        for index in range(max(start - 1, 0) // PAGE_TOKENS, named // PAGE_TOKENS):
+            self._pool.publish(sequence.page_key(index, sequence.context_version), sequence.pages[index])
 
     def _admit_from_cache(self) -> bool:
         sequence = self._waiting[0]
