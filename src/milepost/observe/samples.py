@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import to_json
 
 from milepost.observe.text import json_line
 from milepost.runtime import atomic
@@ -35,7 +36,9 @@ def write_samples(
         for group, episode in saved:
             credit = advantages.get(episode.id)
             shared = _describe(group, episode, credit) | {"step_episodes": total}
-            file.writelines(json_line(shared | sequence) for sequence in _sequences(episode, credit))
+            file.writelines(
+                _line(shared | record, columns) for record, columns in _sequences(episode, credit)
+            )
     records = (record for _, episode in saved for _, record in episode.trace.sampled_spans())
     if kept := [ids for record in records for ids in record.kept or ()]:
         np.savez(path.with_suffix(KEPT_SUFFIX), counts=list(map(len, kept)), ids=np.concatenate(kept))
@@ -80,19 +83,27 @@ def _describe(group: Group, episode: Episode, credit: Sequence[float] | None) ->
     }
 
 
-def _sequences(episode: Episode, credit: Sequence[float] | None) -> Iterator[dict[str, Any]]:
+def _line(record: Mapping[str, Any], columns: Sequence[NDArray[Any]]) -> bytes:
+    """The columns are nearly all of it. They need no escaping, and Rust writes them several times as fast."""
+    numbers = {name: column.tolist() for name, column in zip(_COLUMNS, columns, strict=True)}
+    return b"%b, %b\n" % (json_line(record).removesuffix(b"}\n"), to_json(numbers, inf_nan_mode="null")[1:])
+
+
+def _sequences(
+    episode: Episode, credit: Sequence[float] | None
+) -> Iterator[tuple[dict[str, Any], list[NDArray[Any]]]]:
     if not episode.trace.leaves:  # It failed before its first reply, and that is worth a line.
-        yield {"text": "", "messages": episode.messages, "spans": [], **{name: [] for name in _COLUMNS}}
+        yield {"text": "", "messages": episode.messages, "spans": []}, [np.empty(0)] * len(_COLUMNS)
     numbers: dict[Span, int] = {}
     for leaf in episode.trace.leaves:
         path = leaf.path()
         columns = zip(*(_columns(span, is_new=span not in numbers) for span in path), strict=True)
-        yield {
+        record = {
             "text": episode.turns[leaf.turn].text,
             "messages": episode.conversation(leaf.turn),
             "spans": [_span(span, numbers.setdefault(span, len(numbers)), credit) for span in path],
-            **{name: np.concatenate(parts) for name, parts in zip(_COLUMNS, columns, strict=True)},
         }
+        yield record, list(map(np.concatenate, columns))
 
 
 def _span(span: Span, number: int, credit: Sequence[float] | None) -> dict[str, Any]:
