@@ -1,16 +1,12 @@
 """Four small LoRA runs in turn, against the same four as adapters of one run."""
 
 import argparse
-import gc
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
-import milepost
-from benchmarks.compare import WARM_UP_STEPS, describe_machine, read_metrics
-from benchmarks.workloads import QWEN3_0_6B, SMOLLM2, STEP_CONFIG, write_step_workload
+from benchmarks.compare import WARM_UP_STEPS, describe_machine, read_metrics, train_here
+from benchmarks.workloads import QWEN3_0_6B, SMOLLM2, write_step_workload
 
 ADAPTERS = "abcd"
 
@@ -23,10 +19,7 @@ arguments = parser.parse_args()
 
 
 def train(*overrides):
-    folder = milepost.train(STEP_CONFIG, [*common, *overrides])
-    gc.collect()
-    torch.cuda.empty_cache()
-    return folder
+    return train_here(*common, *overrides)
 
 
 def total(rows, name):

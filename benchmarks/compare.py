@@ -1,5 +1,6 @@
 """Times Milepost and TRL on one config, each in a process of its own."""
 
+import gc
 import json
 import os
 import statistics
@@ -10,6 +11,8 @@ from importlib.metadata import version
 
 import torch
 
+import milepost
+from benchmarks.workloads import STEP_CONFIG
 from milepost import hardware
 from milepost.config import load_config
 
@@ -54,12 +57,26 @@ def read_metrics(run):
 def describe_machine(run, peers=()):
     model = load_config(run / "config.toml").model
     device = hardware.choose_device(model)
+    return describe_device(device, hardware.choose_dtype(model, device), peers)
+
+
+def describe_device(device, dtype, peers=()):
     packages = ("milepost", "torch", "transformers", *peers, *["triton"] * (device.type == "cuda"))
-    return (
-        f"{hardware.describe(device, hardware.choose_dtype(model, device))} "
-        f"({torch.backends.cpu.get_cpu_capability()})\n"
-        + ", ".join(f"{package} {version(package)}" for package in packages)
+    return f"{hardware.describe(device, dtype)} ({torch.backends.cpu.get_cpu_capability()})\n" + ", ".join(
+        f"{package} {version(package)}" for package in packages
     )
+
+
+def median_of(run, name):
+    return _steady([row[name] for row in read_metrics(run)])
+
+
+def train_here(*overrides):
+    """In this process, which then gives its memory back."""
+    run = milepost.train(STEP_CONFIG, overrides)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return run
 
 
 def run_module(module, *arguments):

@@ -1,6 +1,7 @@
 """Random models of real shapes, and a reward that trains every group."""
 
 import json
+import os
 import random
 import zlib
 from pathlib import Path
@@ -18,6 +19,13 @@ QWEN3_0_6B = {
     "max_position_embeddings": 40960,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     "tie_word_embeddings": True,
+}
+QWEN3_8B = QWEN3_0_6B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
 }
 QWEN3_30B_A3B = QWEN3_0_6B | {
     "hidden_size": 2048,
@@ -46,6 +54,23 @@ def save_random_qwen3(folder, tokenizer_name, shape=QWEN3_0_6B):
     tokenizer.save_pretrained(folder)
     torch.cuda.empty_cache()
     return tokenizer
+
+
+def random_decoder(shape, context_tokens, dtype, device):
+    """Made on its device, since a large one takes longer to save and load than to measure."""
+    import torch
+    from transformers import Qwen3Config
+
+    from milepost.kernels import select_kernels
+    from milepost.models import Decoder
+    from milepost.models.families import read_architecture
+
+    config = Qwen3Config(**shape | {"max_position_embeddings": context_tokens})
+    model = Decoder(read_architecture(config), select_kernels(device), dtype, device)
+    torch.manual_seed(0)
+    for weight in model.named_weights().values():
+        weight.normal_(std=0.02) if weight.ndim > 1 else weight.fill_(1)
+    return model
 
 
 def write_random_prompts(path, tokenizer, count, tokens):
@@ -79,3 +104,9 @@ def agent_overrides(agent, turn_tokens, context_tokens):
 
 def random_reward(episode):
     return zlib.crc32(episode.text.encode()) / 2**32
+
+
+def announcing_reward(episode):
+    """Tells `benchmarks.start` that a reply has been drawn."""
+    Path(os.environ["FIRST_REPLY"]).touch()
+    return random_reward(episode)
