@@ -7,7 +7,7 @@ import pytest
 
 from milepost.engines.native.pages import PAGE_TOKENS, PagePool
 from milepost.engines.native.scheduler import Scheduler
-from milepost.engines.native.sequence import Draw, Scoring, Sequence
+from milepost.engines.native.sequence import Scoring, Sequence
 from tests.support.models import request
 
 
@@ -83,7 +83,7 @@ def test_every_token_sees_its_own_context_and_no_page_leaks(seed):
                 sequence.request.kept_version,
             )
             sequence.expect(row, scheduler.versions[sequence.adapter])
-            sequence.fill(Draw(int(rng.integers(0, 2)), 0.0, 0.0, None))
+            sequence.fill((int(rng.integers(0, 2)), 0.0, 0.0, None))
             if sequence.finish(str):
                 scheduler.remove(sequence)
                 live.remove(sequence)

@@ -42,7 +42,7 @@ def assert_same_function(function, dtype, *shapes):
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 40, 128), (700, 296, 72)])
 def test_every_product_tile(dtype, rows, columns, depth):
     x, weight = torch.randn(rows, depth).to(DEVICE, dtype), torch.randn(columns, depth).to(DEVICE, dtype)
-    has_bulk = DEVICE.type == "cpu" or (dtype == torch.bfloat16 and gpu.limits.has_copy_engine(DEVICE))
+    has_bulk = DEVICE.type == "cpu" or (dtype == torch.bfloat16 and gpu.limits.is_hopper_or_later(DEVICE))
     for tile in gpu.product.TILES[dtype] + gpu.product.BULK_TILES * has_bulk:
         assert (
             relative_error(gpu.product.multiply(tile, x, weight), x.double() @ weight.double().T)

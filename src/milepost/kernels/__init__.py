@@ -12,6 +12,7 @@ from milepost.kernels.protocol import (
     Kernels,
     ReplannedAttention,
     Segments,
+    enumerate_runs,
     starts_of,
 )
 
@@ -23,6 +24,7 @@ __all__ = [
     "ReplannedAttention",
     "Segments",
     "add_product",
+    "enumerate_runs",
     "fast_product",
     "linear",
     "select_kernels",

@@ -46,20 +46,17 @@ class Segments:
         slots: Ints = pages * self.page_tokens + positions % self.page_tokens
         return slots
 
-    def row_slots(self) -> Ints:
-        """Where each row's own key and value are stored."""
-        return self.slots(enumerate_runs(self.lengths)[0], self.positions())
-
 
 def starts_of(lengths: Ints) -> Ints:
     """Where each run starts when runs of these lengths are laid end to end."""
-    return np.cumsum(lengths, dtype=np.int32) - lengths
+    starts: Ints = lengths.cumsum(dtype=np.int32) - lengths
+    return starts
 
 
 def enumerate_runs(lengths: Ints) -> tuple[Ints, Ints]:
     """For runs laid end to end: each element's run, and its offset in that run."""
-    owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    return owners, np.arange(len(owners), dtype=np.int32) - starts_of(lengths)[owners]
+    owners = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+    return owners, np.arange(len(owners), dtype=np.int32) - starts_of(lengths).repeat(lengths)
 
 
 class Heads(NamedTuple):

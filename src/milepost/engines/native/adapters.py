@@ -15,7 +15,9 @@ class AdapterBank:
     def __init__(self, model: Decoder, count: int) -> None:
         """Takes the place of the model's own adapter, which all of them start as."""
         self._kernels, self._mixture, self.count = model.kernels, model.architecture.mixture, count
-        self._models = [model.copy() for _ in range(count)]
+        copies = [model.copy() for _ in range(count)]
+        self._weights = [copy.published_weights() for copy in copies]
+        self._low_ranks = [copy.low_ranks() for copy in copies]
         self._stacks = []
         for low_rank in model.low_ranks():
             site = low_rank.site
@@ -25,11 +27,11 @@ class AdapterBank:
 
     def weights(self, adapter: int) -> dict[str, Tensor]:
         """To write to. They take effect with `refresh`."""
-        return self._models[adapter].published_weights()
+        return self._weights[adapter]
 
     @torch.no_grad()
     def refresh(self, adapter: int) -> None:
-        factors = [factor for low_rank in self._models[adapter].low_ranks() for factor in low_rank.factors()]
+        factors = [factor for low_rank in self._low_ranks[adapter] for factor in low_rank.factors()]
         torch._foreach_copy_(
             [f.select(-3, adapter) for stack in self._stacks for f in stack.factors], factors
         )

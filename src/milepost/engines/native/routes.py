@@ -37,20 +37,21 @@ class RouteCache:
         shape = (len(mixture.layers), mixture.chosen)
         self._pages = np.empty((pages + 1, PAGE_TOKENS, *shape), mixture.route_dtype)
         self._slots = self._pages.reshape(-1, *shape)
-        self._owed: list[tuple[Sequence, Ints]] = []
-        """Those that left while their last pass was unread, with their slots."""
+        self._owed: list[tuple[Sequence, Ints, slice]] = []
+        """Those that left while their last pass was unread, with their pages and their slots among those."""
 
     def hand_over(self, sequence: Sequence) -> None:
         """What a sequence has is never replaced, even if it is computed again."""
         request, tokens = sequence.request, sequence.tokens
         if not request.sampling.records_routes or len(tokens) == len(request.prompt):
             return
-        positions = np.arange(request.known_routes + sequence.routed, len(tokens) - 1, dtype=np.int32)
-        slots = np.array(sequence.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        first_page, skipped = divmod(first := request.known_routes + sequence.routed, PAGE_TOKENS)
+        pages = np.array(sequence.pages[first_page:], np.int32)
+        slots = slice(skipped, skipped + len(tokens) - 1 - first)
         if tokens[-1] < 0:
-            self._owed.append((sequence, slots))
+            self._owed.append((sequence, pages, slots))
         else:
-            sequence.add_routes(self._slots.take(slots, axis=0))
+            self._give(sequence, pages, slots)
 
     def read(self, unread: UnreadRoutes) -> None:
         """Passes must be read in their order, since a later one may reuse the pages of an earlier one."""
@@ -61,5 +62,7 @@ class RouteCache:
             sources, targets = np.array(unread.page_copies).T
             self._pages[targets] = self._pages[sources]
         while self._owed:
-            sequence, slots = self._owed.pop()
-            sequence.add_routes(self._slots.take(slots, axis=0))
+            self._give(*self._owed.pop())
+
+    def _give(self, sequence: Sequence, pages: Ints, slots: slice) -> None:
+        sequence.add_routes(self._pages.take(pages, axis=0).reshape(-1, *self._slots.shape[1:])[slots])

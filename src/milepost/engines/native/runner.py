@@ -1,7 +1,9 @@
 """Runs the decoder over a batch, with keys and values in the paged cache."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,8 +17,9 @@ from milepost.engines.native.pages import PAGE_TOKENS, SCRATCH_PAGE, pages_for
 from milepost.engines.native.routes import UnreadRoutes
 from milepost.engines.native.scheduler import Batch, Chunk
 from milepost.hardware import staged, upload, wait_for_stream
-from milepost.kernels import Attention, Cache, ReplannedAttention, Segments, starts_of
+from milepost.kernels import Attention, Cache, ReplannedAttention, Segments, enumerate_runs, starts_of
 from milepost.models import Architecture, Decoder
+from milepost.trace import Ints
 
 _GRAPHED_PREFILL_ROWS = 512
 """A short prefill beside the running sequences is bound by kernel launches too, so it also gets a graph."""
@@ -47,6 +50,8 @@ class Runner:
     def __init__(self, model: Decoder, pages: int, max_running: int, bank: AdapterBank | None = None) -> None:
         self._model, self._pages, self._max_running, self._bank = model, pages, max_running, bank
         self._graphs: dict[int, _Graph] = {}
+        self._unread = torch.zeros(max_running, dtype=torch.long, device=model.device)
+        """What placeholders stand for, at an address that graphs can know."""
         self._missed_sizes: set[int] = set()
         self._pool = GraphPool(model.device) if model.device.type == "cuda" else None
         most_rows = max_running + _GRAPHED_PREFILL_ROWS
@@ -86,17 +91,17 @@ class Runner:
         """
         device = self._model.device
         rows = upload(np.array(batch.drawing_rows + batch.scoring_rows, np.int64), device)
+        if unread is not None:
+            self._unread[: len(unread)].copy_(unread)
         if graph := self._graph_for(_graph_rows(batch.rows)):
             inputs, segments = _lay_out(batch.chunks, padding=graph.inputs.shape[1] - batch.rows)
-            _fill_in(graph.inputs.copy_(staged(inputs, device), non_blocking=True), unread)
+            graph.inputs.copy_(staged(inputs, device), non_blocking=True)
             graph.attention.replan(segments)
             graph.graph.replay()
             hidden, routes = graph.outputs
         else:
             inputs, segments = _lay_out(batch.chunks, padding=0)
-            hidden, routes = self._forward(
-                _fill_in(upload(inputs, device), unread), self._model.plan_attention(segments)
-            )
+            hidden, routes = self._forward(upload(inputs, device), self._model.plan_attention(segments))
         if batch.page_copies:
             sources, targets = upload(batch.page_copies, device).unbind(1)
             self._cache[:, targets] = self._cache[:, sources]
@@ -107,6 +112,7 @@ class Runner:
 
     def _forward(self, inputs: Tensor, attention: Attention) -> _Outputs:
         tokens, positions, slots, adapters = inputs
+        tokens = torch.where(tokens < 0, self._unread[(~tokens).clamp_(min=0)], tokens)
         chosen: list[Tensor] = []
         if self._bank:
             self._bank.begin_pass(adapters)
@@ -149,13 +155,6 @@ class Runner:
         self._graphs[rows] = _Graph(graph, inputs, cast(ReplannedAttention, attention), outputs)
 
 
-def _fill_in(inputs: Tensor, unread: Tensor | None) -> Tensor:
-    if unread is not None:
-        tokens = inputs[0]
-        torch.where(tokens < 0, unread.index_select(0, (~tokens).clamp_(min=0)), tokens, out=tokens)
-    return inputs
-
-
 def _graph_rows(rows: int) -> int:
     step = 8 if rows <= 32 else 32 if rows <= 256 else 64 if rows <= 512 else 128
     return -(-rows // step) * step
@@ -166,19 +165,24 @@ def _lay_out(chunks: list[Chunk], padding: int, padding_pages: int = 1) -> tuple
 
     Each padding row is token 0 at position 0 of the scratch page, with the adapter of the row before it.
     """
+    # A pass has many chunks, so each column is taken from all of them at once.
+    sequences, starts, ends = zip(*chunks, strict=True) if chunks else ((), (), ())
     tokens = b"".join([sequence.tokens[start:end] for sequence, start, end in chunks]) + bytes(4 * padding)
-    scratch = np.full(padding_pages, SCRATCH_PAGE, dtype=np.int32)
-    table = b"".join([chunk.sequence.pages for chunk in chunks]) + (scratch.tobytes() if padding else b"")
-    columns = [(end - start, start, len(sequence.pages), sequence.adapter) for sequence, start, end in chunks]
-    columns += [(1, 0, 0, columns[-1][-1] if columns else 0)] * padding
-    lengths, first_positions, page_counts, adapters = np.array(columns, dtype=np.int32).T
-    segments = Segments(
-        lengths, first_positions, starts_of(page_counts), np.frombuffer(table, np.int32), PAGE_TOKENS
-    )
+    pages, adapters = [s.pages for s in sequences], [s.adapter for s in sequences]
+    scratch = np.full(padding_pages if padding else 0, SCRATCH_PAGE, dtype=np.int32)
+
+    def column(values: Iterable[int], filler: int) -> Ints:
+        return np.fromiter(chain(values, repeat(filler, padding)), np.int32, len(chunks) + padding)
+
+    first_positions, table = column(starts, 0), np.frombuffer(b"".join([*pages, scratch.data]), np.int32)
+    lengths, table_starts = column(ends, 1) - first_positions, starts_of(column(map(len, pages), 0))
+    segments = Segments(lengths, first_positions, table_starts, table, PAGE_TOKENS)
+    owners, offsets = enumerate_runs(lengths)
+    positions = first_positions[owners] + offsets
     inputs = [
         np.frombuffer(tokens, np.int32),
-        segments.positions(),
-        segments.row_slots(),
-        adapters.repeat(lengths),
+        positions,
+        segments.slots(owners, positions),
+        column(adapters, adapters[-1] if adapters else 0)[owners],
     ]
-    return np.stack(inputs, dtype=np.int64), segments
+    return np.array(inputs, dtype=np.int64), segments

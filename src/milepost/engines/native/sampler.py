@@ -1,5 +1,6 @@
 """Draws one token per sequence, or scores given ones. Nothing here lets one row affect another."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 import numpy as np
@@ -26,12 +27,13 @@ class Drawing:
         self._on_host = tokens.to("cpu", non_blocking=True), logprobs.to("cpu", non_blocking=True)
         self._copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
-    def read(self) -> list[Draw]:
+    def read(self) -> Iterator[Draw]:
         if self._copied:
             self._copied.synchronize()
         tokens, logprobs = (tensor.numpy() for tensor in self._on_host)
         _check_finite(logprobs)
-        return list(map(Draw, tokens.tolist(), *logprobs.tolist(), self._kept))
+        among_kept, among_all = logprobs.tolist()
+        return zip(tokens.tolist(), among_kept, among_all, self._kept, strict=True)
 
 
 def draw_tokens(model: Model, hidden: Tensor, sequences: list[Sequence]) -> Drawing:

@@ -90,11 +90,10 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         self._make_room_for_running()
-        batch = Batch()
-        budget = len(self._running) + self._prefill_tokens
-        # Only the youngest can be part-way through its prefill, so every other one fits the budget.
-        for sequence in list(self._running):
-            self._schedule(sequence, batch, budget)
+        # Only the youngest can be part-way through its prefill. Each of the others has one new token.
+        batch, budget = self._decode(self._running[:_YOUNGEST]), len(self._running) + self._prefill_tokens
+        if self._running:
+            self._schedule(self._running[_YOUNGEST], batch, budget)
         while self._waiting and batch.rows < budget and self._admit_from_cache():
             self._schedule(self._running[-1], batch, budget)
         if len(self.versions) > 1 and batch.chunks:
@@ -102,20 +101,30 @@ class Scheduler:
         return batch
 
     def _make_room_for_running(self) -> None:
-        for sequence in list(self._running):
+        for sequence in [s for s in self._running if len(s.tokens) > len(s.pages) * PAGE_TOKENS]:
             while sequence.pages and len(sequence.tokens) > len(sequence.pages) * PAGE_TOKENS:
                 if self._pool.free:
                     sequence.pages.append(self._pool.allocate())
                 else:
                     self._suspend(_YOUNGEST).preemptions += 1
 
+    def _decode(self, sequences: list[Sequence]) -> Batch:
+        """What `_schedule` would do for them. It is most of a pass's rows, and this takes half the time."""
+        chunks = []
+        for sequence in sequences:
+            start = sequence.computed
+            sequence.computed = end = start + 1
+            chunks.append(Chunk(sequence, start, end))
+            if end % PAGE_TOKENS <= 1:
+                self._publish(sequence, start, end)
+        return Batch(chunks, len(chunks), sequences, list(range(len(chunks))))
+
     def _schedule(self, sequence: Sequence, batch: Batch, budget: int) -> None:
         start = sequence.computed
         sequence.computed = end = min(len(sequence.tokens), start + budget - batch.rows)
         batch.chunks.append(Chunk(sequence, start, end))
         batch.rows += end - start
-        if end - start > 1 or not 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1:
-            self._publish(sequence, start, end)
+        self._publish(sequence, start, end)
         if isinstance(sequence, Scoring):
             if (first := max(start, sequence.reusable)) < end:
                 batch.scoring.append((sequence, slice(first, end)))
@@ -123,7 +132,7 @@ class Scheduler:
         elif end == len(sequence.tokens):
             batch.drawing.append(sequence)
             batch.drawing_rows.append(batch.rows - 1)
-            if self._waiting and sequence.context_version == self.versions[sequence.adapter]:
+            if sequence.context_version == self.versions[sequence.adapter]:
                 batch.drawing += (twins := self._admit_twins(sequence, batch))
                 batch.drawing_rows += [batch.rows - 1] * len(twins)
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -16,12 +16,8 @@ Decode = Callable[[list[int]], str]
 _PARTIAL_CHARACTER_TOKENS = 4
 
 
-class Draw(NamedTuple):
-    token: int
-    logprob: float
-    unrestricted_logprob: float
-    kept: Ints | None
-    """The ids that the token was drawn from, if not all."""
+Draw = tuple[int, float, float, Ints | None]
+"""A token, its log-probability among the kept ids and among all, and the kept ids unless they are all."""
 
 
 class Sequence:
@@ -61,22 +57,22 @@ class Sequence:
             self._keys.append(next_key(self._keys[-1], self.tokens[end - PAGE_TOKENS : end].tobytes()))
         return self._keys[index + 1]
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._versions) == self.request.sampling.max_new_tokens
+    def expect(self, row: int, version: int) -> bool:
+        """A token is being drawn in this row of a pass. Returns whether it is the last that may be.
 
-    def expect(self, row: int, version: int) -> None:
-        """A token is being drawn in this row of a pass. Until `fill`, the negative `~row` holds its place."""
+        Until `fill`, the negative `~row` holds its place.
+        """
         self.tokens.append(~row)
         self._versions.append(version)
         self._context_versions.append(self.context_version)
+        return len(self._versions) == self.request.sampling.max_new_tokens
 
     def fill(self, draw: Draw) -> None:
-        self.tokens[-1] = draw.token
-        self._logprobs.append(draw.logprob)
-        if draw.kept is not None:
-            self._kept.append(draw.kept)
-            self._unrestricted_logprobs.append(draw.unrestricted_logprob)
+        self.tokens[-1], logprob, unrestricted_logprob, kept = draw
+        self._logprobs.append(logprob)
+        if kept is not None:
+            self._kept.append(kept)
+            self._unrestricted_logprobs.append(unrestricted_logprob)
 
     def add_routes(self, routes: Routes) -> None:
         self._routes.append(routes)
@@ -84,7 +80,7 @@ class Sequence:
 
     def finish(self, decode: Decode) -> Finish | None:
         """Why the newest token ends the reply, if it does."""
-        sampling, drawn = self.request.sampling, self.drawn
+        sampling, drawn = self.request.sampling, len(self._logprobs)
         if self.tokens[-1] in sampling.stop_tokens:
             return "stop"
         if sampling.stop_strings:

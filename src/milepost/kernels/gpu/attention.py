@@ -12,6 +12,7 @@ from torch import Tensor
 from milepost.hardware import staged, upload
 from milepost.kernels.gpu import attention_kernels
 from milepost.kernels.gpu.attention_tiles import KEYS, MOST_PARTS, NOBODY, STRETCH, cut, tile_size
+from milepost.kernels.gpu.launching import early_launch
 from milepost.kernels.gpu.limits import processors, shared_memory_bytes
 from milepost.kernels.protocol import Heads, Segments
 
@@ -65,7 +66,10 @@ class TiledAttention:
         self._send(*tiles, segments.table)
         if segments.subtree_ends is not None:
             self._positions = upload(segments.positions(), device)
-            self._subtree_ends = upload(segments.subtree_ends.repeat(segments.lengths), device)
+            self._subtree_ends = upload(ends := segments.subtree_ends.repeat(segments.lengths), device)
+            firsts = np.arange(0, len(ends), KEYS, dtype=np.int32)
+            most_seen_first = np.argsort(firsts - np.maximum.reduceat(ends, firsts), kind="stable")
+            self._key_blocks = upload(firsts[most_seen_first], device)
 
     def replan(self, segments: Segments) -> None:
         self._send(*cut(segments, self._tokens), segments.table)
@@ -91,7 +95,7 @@ class TiledAttention:
                     queries, keys_values, result, normalizers, *parts,
                     self._plan, first_tile, self._page_bits,
                     **self._arguments(queries, keys_values, window, layout, stages=3),
-                    LONE=is_lone, enable_fp_fusion=False,
+                    LONE=is_lone, enable_fp_fusion=False, **early_launch(queries.device),
                 )  # fmt: skip
         return result, normalizers
 
@@ -109,9 +113,9 @@ class TiledAttention:
             **self._arguments(queries, keys_values, window, self._wide, stages),
         )  # fmt: skip
         layout = _USUAL._replace(rows=max(_USUAL.rows, triton.next_power_of_2(self._heads.group)))
-        attention_kernels.key_value_gradient[(triton.cdiv(rows, KEYS) * self._heads.key_heads,)](
+        attention_kernels.key_value_gradient[(len(self._key_blocks) * self._heads.key_heads,)](
             queries, keys_values, normalizers, result_grad, baselines, key_value_grad,
-            self._positions, self._subtree_ends, rows,
+            self._key_blocks, self._positions, self._subtree_ends, rows,
             **self._arguments(queries, keys_values, window, layout, stages=2),
         )  # fmt: skip
         return query_grad, key_value_grad

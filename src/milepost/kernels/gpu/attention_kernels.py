@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from milepost.kernels.gpu import attention_tiles
+from milepost.kernels.gpu.launching import await_turn
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e30)
@@ -175,9 +176,10 @@ def attend(
     queries, keys_values, result, normalizers, tops, masses, totals, plan, first_tile,
     page_bits, query_stride, slot_stride, window, scale,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
-    ROWS: tl.constexpr, LONE: tl.constexpr,
+    ROWS: tl.constexpr, LONE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """`plan` starts with the count of wide tiles, so that a CUDA graph's grid serves any number of them."""
+    await_turn(EARLY)
     if LONE:
         _attend_tile(
             queries, keys_values, result, normalizers, (tops, masses, totals), plan, first_tile,
@@ -229,7 +231,7 @@ def query_gradient(
 @triton.jit(do_not_specialize=["rows", "window"])
 def key_value_gradient(
     queries, keys_values, normalizers, result_grad, baselines, key_value_grad,
-    positions, subtree_ends, rows, query_stride, slot_stride, window, scale,
+    key_blocks, positions, subtree_ends, rows, query_stride, slot_stride, window, scale,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -238,7 +240,7 @@ def key_value_gradient(
     So a program owns its keys' gradients outright, and no atomics are needed.
     """
     TOKENS: tl.constexpr = ROWS // GROUP
-    first_row, key_head = tl.program_id(0) // KEY_HEADS * _KEYS, tl.program_id(0) % KEY_HEADS
+    first_row, key_head = tl.load(key_blocks + tl.program_id(0) // KEY_HEADS), tl.program_id(0) % KEY_HEADS
     key = first_row + tl.arange(0, _KEYS)
     key_live = key < rows
     offsets = key.to(tl.int64) * slot_stride + key_head * DIM

@@ -47,10 +47,11 @@ def tile_size(tokens: int) -> int:
 def cut(segments: Segments, tokens: int) -> Tiles:
     """A wide tile has room for so many `tokens`. A tree has only runs, which its backward pass takes too."""
     is_lone = (segments.lengths == 1) & (segments.subtree_ends is None)
-    runs = _runs(segments, np.flatnonzero(~is_lone), tokens)
     columns = (segments.first_rows(), segments.first_positions, segments.table_starts)
-    parts, lone = _divide(_Tokens(*(column[is_lone] for column in columns)), segments, tokens)
-    return Tiles(_longest_first(np.concatenate([runs, parts])), _longest_first(lone))
+    wide, lone = _divide(_Tokens(*(column[is_lone] for column in columns)), segments, tokens)
+    if not is_lone.all():
+        wide = np.concatenate([_runs(segments, np.flatnonzero(~is_lone), tokens), wide])
+    return Tiles(_longest_first(wide), _longest_first(lone))
 
 
 def _longest_first(tiles: Ints) -> Ints:
@@ -70,10 +71,13 @@ def _runs(segments: Segments, chosen: np.ndarray, tokens: int) -> Ints:
 
 def _divide(lone: _Tokens, segments: Segments, tokens: int) -> tuple[Ints, Ints]:
     """The part tiles, and the lone tiles that go on from them."""
-    leaders, seats, shared = _find_sharing(lone, segments, tokens)
     is_long = lone.positions.astype(np.int64) * _FILLING_TOKENS > lone.positions.sum()
+    handed = lone.positions // STRETCH * STRETCH * is_long
     is_crowded = np.count_nonzero(lone.positions) > _SHARING_TOKENS
-    handed = np.maximum(shared * is_crowded, lone.positions // STRETCH * STRETCH * is_long)
+    if not is_crowded and not handed.any():
+        return np.empty((0, tile_size(tokens)), np.int32), _lone_tiles(lone, handed, handed)
+    leaders, seats, shared = _find_sharing(lone, segments, tokens)
+    handed = np.maximum(handed, shared * is_crowded)
     while (counts := -(-handed // STRETCH)).sum() > MOST_PARTS:
         handed = np.minimum(handed, counts.max() // 2 * STRETCH)
 
@@ -82,12 +86,16 @@ def _divide(lone: _Tokens, segments: Segments, tokens: int) -> tuple[Ints, Ints]
     walkers = np.where(key_ends <= shared[owners], ~leaders[owners], owners)
     distinct, tile = np.unique(walkers * MOST_PARTS + stretches, return_inverse=True)
     parts = np.full((len(distinct), tile_size(tokens)), NOBODY, np.int32)
-    parts[tile, :HEADER] = np.stack([stretches * STRETCH, key_ends, lone.table_starts[owners]], axis=1)
+    parts[tile, :HEADER] = np.array([stretches * STRETCH, key_ends, lone.table_starts[owners]]).T
     numbers = np.arange(len(owners), dtype=np.int32)
-    for column, values in enumerate([lone.rows[owners], lone.positions[owners], numbers]):
-        parts[tile, HEADER + column * tokens + seats[owners]] = values
-    rest = handed, lone.positions + 1, lone.table_starts, lone.rows, lone.positions, starts_of(counts)
-    return parts, np.stack(rest, axis=1, dtype=np.int32)
+    by_token = np.array([lone.rows[owners], lone.positions[owners], numbers])
+    parts[tile, HEADER + tokens * np.arange(3)[:, None] + seats[owners]] = by_token
+    return parts, _lone_tiles(lone, handed, starts_of(counts))
+
+
+def _lone_tiles(lone: _Tokens, first_keys: Ints, first_parts: Ints) -> Ints:
+    columns = first_keys, lone.positions + 1, lone.table_starts, lone.rows, lone.positions, first_parts
+    return np.array(columns, np.int32).T
 
 
 def _find_sharing(lone: _Tokens, segments: Segments, tokens: int) -> tuple[Ints, Ints, Ints]:
@@ -120,6 +128,7 @@ def _common_starts(table: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints
     order = np.array(sorted(range(len(runs)), key=runs.__getitem__), np.int32)
     starts, lengths = starts[order], lengths[order]
     limits = np.minimum(lengths[:-1], lengths[1:])
-    pairs, offsets = enumerate_runs(limits)
-    differs = table[starts[pairs] + offsets] != table[starts[pairs + 1] + offsets]
-    return order, np.minimum.reduceat(np.where(differs, offsets, limits[pairs]), starts_of(limits))
+    firsts, every = starts_of(limits), np.arange(limits.sum())
+    ours, theirs = (table.take((own - firsts).repeat(limits) + every) for own in (starts[:-1], starts[1:]))
+    differences = np.append(np.flatnonzero(ours != theirs), len(every))
+    return order, np.minimum(differences[differences.searchsorted(firsts)] - firsts, limits)

@@ -18,8 +18,7 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def has_copy_engine(device: torch.device) -> bool:
-    """NVIDIA's tensor memory accelerator, from Hopper on."""
+def is_hopper_or_later(device: torch.device) -> bool:
     return (
         device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
     )

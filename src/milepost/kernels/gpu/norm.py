@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from milepost.kernels.gpu.launching import await_turn, early_launch
+
 _BACKWARD_ROWS = 16
 
 
@@ -26,7 +28,16 @@ class _AddNorm(torch.autograd.Function):
         ctx: Any, update: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         normed, total = torch.empty_like(update), torch.empty_like(update)
-        _forward[(len(update),)](update, residual, weight, normed, total, eps, **_launch_options(len(weight)))
+        _forward[(len(update),)](
+            update,
+            residual,
+            weight,
+            normed,
+            total,
+            eps,
+            **_launch_options(len(weight)),
+            **early_launch(update.device),
+        )
         ctx.save_for_backward(total, weight)
         ctx.eps = eps
         return normed, total
@@ -45,7 +56,18 @@ class _AddNorm(torch.autograd.Function):
 
 
 @triton.jit
-def _forward(update, residual, weight, normed, total, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _forward(
+    update,
+    residual,
+    weight,
+    normed,
+    total,
+    eps,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    await_turn(EARLY)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column

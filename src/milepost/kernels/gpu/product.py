@@ -15,7 +15,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from milepost.errors import RunError
-from milepost.kernels.gpu.limits import has_copy_engine, processors, shared_memory_bytes
+from milepost.kernels.gpu.launching import await_turn, early_launch
+from milepost.kernels.gpu.limits import is_hopper_or_later, processors, shared_memory_bytes
 from milepost.kernels.products import agreeing_tiles
 
 
@@ -91,7 +92,7 @@ def _usable_tiles(
     suits_bulk = all(
         side >= _LEAST_BULK_SIDE and side * dtype.itemsize % _BULK_ALIGNMENT == 0 for side in shape
     )
-    if suits_bulk and dtype == torch.bfloat16 and not result_dtype and has_copy_engine(device):
+    if suits_bulk and dtype == torch.bfloat16 and not result_dtype and is_hopper_or_later(device):
         fitting = [tile for tile in BULK_TILES if tile.shared_bytes(dtype) <= shared_memory_bytes(device)]
         if tiles[0] in (
             agreeing := agreeing_tiles([tiles[0], *fitting], multiply_copies, shape, dtype, device)
@@ -119,6 +120,7 @@ def multiply(tile: Tile, x: Tensor, weight: Tensor, result_dtype: torch.dtype | 
     (rows, depth), columns = x.shape, len(weight)
     result = x.new_empty(rows, columns, dtype=result_dtype)
     programs, options = tile.needed_for(rows, columns), {"num_warps": tile.warps, "num_stages": tile.stages}
+    options |= early_launch(x.device)
     if tile.in_bulk:
         _multiply_in_bulk[(min(programs, processors(x.device)),)](
             TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
@@ -145,9 +147,11 @@ def _corner(number, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def _multiply_in_bulk(
-    x, weight, result, rows, columns, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
-):
+    x, weight, result, rows, columns, depth,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
     """A program stays for many tiles. The large ones load the next tile while they store the last."""
+    await_turn(EARLY)
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
     for number in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=ROWS > 64):
         row, column = _corner(number, rows, columns, ROWS, COLUMNS)
@@ -163,7 +167,9 @@ def _multiply_in_bulk(
 def _multiply(
     x, weight, result, rows, columns, depth,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_turn(EARLY)
     first_row, first_column = _corner(tl.program_id(0), rows, columns, ROWS, COLUMNS)
     row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
     column = (first_column + tl.arange(0, COLUMNS)).to(tl.int64)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from milepost.kernels.gpu.launching import await_turn, early_launch
 from milepost.kernels.protocol import Cache
 
 _HEAD_BLOCK = 16
@@ -38,7 +39,7 @@ def _turn(
     # It is compiled with and without slots, and the compiler must not round the two differently.
     _forward[(rows, triton.cdiv(heads, _HEAD_BLOCK))](
         qkv, rotations, norm, queries, keys_values, slots, eps, *_constants(qkv, rotations, query_heads),
-        enable_fp_fusion=False,
+        enable_fp_fusion=False, **early_launch(qkv.device),
     )  # fmt: skip
     return queries, keys_values
 
@@ -120,9 +121,10 @@ def _head_mean(first, second, HALF: tl.constexpr):
 @triton.jit
 def _forward(
     qkv, rotations, norm, queries, keys_values, slots, eps,
-    QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    HALF: tl.constexpr, TURNED: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr, TURNED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_turn(EARLY)
     HEADS: tl.constexpr = QUERY_HEADS + 2 * KEY_HEADS
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from milepost.kernels.gpu.launching import await_turn, early_launch
+
 _BLOCK = 1024
 
 
@@ -21,7 +23,9 @@ class _SwiGLU(torch.autograd.Function):
         ctx.save_for_backward(gate_up)
         rows, width = len(gate_up), gate_up.shape[1] // 2
         result = gate_up.new_empty(rows, width)
-        _forward[(rows, triton.cdiv(width, _BLOCK))](gate_up, result, width, _BLOCK)
+        _forward[(rows, triton.cdiv(width, _BLOCK))](
+            gate_up, result, width, _BLOCK, **early_launch(gate_up.device)
+        )
         return result
 
     @staticmethod
@@ -43,7 +47,8 @@ def _load_block(gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _forward(gate_up, result, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _forward(gate_up, result, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    await_turn(EARLY)
     row, column, gate, up = _load_block(gate_up, WIDTH, BLOCK)
     y = gate * tl.sigmoid(gate) * up
     tl.store(result + row * WIDTH + column, y.to(result.dtype.element_ty), column < WIDTH)
