@@ -235,17 +235,25 @@ def test_no_kernel_is_compiled_again_for_new_lengths(tiny, monkeypatch):
     assert not compiled
 
 
-def test_company_that_comes_and_goes_changes_no_sample(tiny, device, cramped):
+def test_a_trainer_that_comes_and_goes_changes_no_sample(tiny, device, cramped):
     model, rng = load_decoder(tiny, device), np.random.default_rng(0)
-    engine, answers = make_engine(model, **cramped), []
-
-    def has_company():
-        answers.append(rng.random() < 0.5)
-        return answers[-1]
-
-    engine._has_company = has_company
+    engine = make_engine(model, **cramped)
+    engine._trainer_busy_s = lambda: rng.choice([None, 10.0])
     assert drawn(generate(engine, mixed_requests())) == drawn(generate(make_engine(model), mixed_requests()))
-    assert set(answers) == {True, False}
+
+
+def test_the_engine_waits_out_only_the_start_of_a_trainers_job(tiny):
+    engine, busy_s = make_engine(load_decoder(tiny)), [0.0]
+    engine._trainer_busy_s = lambda: busy_s[0]
+
+    async def beside_a_long_job():
+        running = asyncio.create_task(engine.generate(request(PROMPT, max_new_tokens=2)))
+        await after_passes(20)
+        assert not running.done()
+        busy_s[0] = 10.0
+        return await asyncio.wait_for(running, 60)
+
+    assert len(asyncio.run(beside_a_long_job()).tokens) == 2
 
 
 def test_nothing_is_sampled_from_half_an_update_and_no_token_is_lost(tiny):

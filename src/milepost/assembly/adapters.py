@@ -25,7 +25,7 @@ def check_sharing(plans: Sequence[Plan]) -> None:
 
 
 def share_engine(
-    plans: Sequence[Plan], base: Model, trainer_is_busy: Callable[[], bool]
+    plans: Sequence[Plan], base: Model, trainer_busy_s: Callable[[], float | None]
 ) -> list[Fleet | None]:
     """A fleet for each that rolls out, with its share of the engine's room."""
     demands = [max(plan.most_episodes) if plan.config.rolls_out else 0 for plan in plans]
@@ -41,7 +41,7 @@ def share_engine(
     settings = fit_settings(config.rollout, shape, layout.dtype, cache_bytes, sum(demands))
     model = inputs.pretrained.build_on(base, shape, layout.dtype).for_engine()
     engine = NativeEngine(
-        model, settings, inputs.pretrained.decode, adapters=len(plans), has_company=trainer_is_busy
+        model, settings, inputs.pretrained.decode, adapters=len(plans), trainer_busy_s=trainer_busy_s
     )
 
     def fleet(number: int, share: float) -> Fleet:

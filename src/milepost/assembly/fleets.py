@@ -34,14 +34,14 @@ class FleetBuilder:
     logs: Path
     weights: Path
     warn: Callable[[str], None]
-    trainer_is_busy: Callable[[], bool] = lambda: False
+    trainer_busy_s: Callable[[], float | None] = lambda: None
 
     def build(self, site: Site, name: str, most_episodes: int) -> Fleet:
         if not site.embedded:
             return self.supervise(site, name, most_episodes)
         settings = self._settings(site.slots[0], most_episodes)
         engine = NativeEngine(
-            self.load_model(), settings, self.inputs.pretrained.decode, has_company=self.trainer_is_busy
+            self.load_model(), settings, self.inputs.pretrained.decode, trainer_busy_s=self.trainer_busy_s
         )
         return EmbeddedFleet(engine, Room(settings.max_running_requests, engine.cache_tokens))
 

@@ -81,7 +81,7 @@ def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[Run]:
         plan.teachers.load(thread, None if layout.trainer_is_here else own.policy.release_memory, loaded)
         for plan, own in zip(plans, trainers, strict=True)
     ]
-    fleets = share_engine(plans, _model_of(trainers[0].policy), thread.is_busy) if shares else [None]
+    fleets = share_engine(plans, _model_of(trainers[0].policy), thread.busy_s) if shares else [None]
     return [
         _build(plan, own, faculty, thread, fleet, threads, model_fingerprint)
         for plan, own, faculty, fleet in zip(plans, trainers, faculties, fleets, strict=True)
@@ -209,7 +209,7 @@ def _build_fleets(
         plan.folder.logs,
         plan.weights_dir,
         plan.progress.warn,
-        thread.is_busy,
+        thread.busy_s,
     )
     training, held_out = plan.most_episodes
     if not layout.evaluation:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,19 +15,24 @@ _CLEAN_UP_S = 30.0
 
 
 class WorkThread(ThreadPoolExecutor):
-    """One thread, which first calls `prepare(*arguments)`, and can tell whether it has work."""
+    """One thread, which first calls `prepare(*arguments)`, and can tell how long it has been at its job."""
 
     def __init__(self, name: str, prepare: Callable[..., object], *arguments: object) -> None:
         super().__init__(1, name, prepare, arguments)
-        self._unfinished: set[Future[Any]] = set()
+        self._began: float | None = None
 
     def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        self._unfinished.add(future := super().submit(work, *arguments, **keywords))
-        future.add_done_callback(self._unfinished.discard)
-        return future
+        def timed() -> T:
+            self._began = time.monotonic()
+            try:
+                return work(*arguments, **keywords)
+            finally:
+                self._began = None
 
-    def is_busy(self) -> bool:
-        return bool(self._unfinished)
+        return super().submit(timed)
+
+    def busy_s(self) -> float | None:
+        return None if (began := self._began) is None else time.monotonic() - began
 
 
 class Job(Generic[T]):

@@ -32,6 +32,7 @@ _PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
 _PASS_S_PER_TURN = 0.002
 """An idle turn takes about a hundredth of this."""
 _MAX_SPARE_TURNS = 32
+_GIVING_WAY_S, _GIVING_WAY_POLL_S = 0.3, 0.005
 _CACHE_SHARE_OF_FREE_MEMORY = 0.85
 """Unless the cache's size is given. The rest is for a forward pass."""
 
@@ -46,15 +47,15 @@ class NativeEngine:
         decode: Decode,
         serving: bool = False,
         adapters: int = 1,
-        has_company: Callable[[], bool] = lambda: False,
+        trainer_busy_s: Callable[[], float | None] = lambda: None,
     ) -> None:
         """The model becomes the engine's own, as version 0 of all `adapters`. `decode` is for stop strings.
 
         An HTTP call takes many turns of the event loop, so when `serving`, a slow pass is followed by more.
-        While it `has_company`, a thread that needs the GIL, it waits for each pass and so leaves that free.
+        `trainer_busy_s` tells how long a trainer in this process has been at its job, if it has one.
         """
         self._model, self._decode, self._serving = model, decode, serving
-        self._has_company = has_company
+        self._trainer_busy_s = trainer_busy_s
         model.load_towers()
         self._bank = AdapterBank(cast(Decoder, model), adapters) if adapters > 1 else None
         room_bytes = int(free_bytes(model.device) * _CACHE_SHARE_OF_FREE_MEMORY)
@@ -182,6 +183,9 @@ class NativeEngine:
     async def _drive(self) -> None:
         try:
             while self._requests and not (self.paused or self.asleep or self.updating or self.fault):
+                if self._gives_way():
+                    await asyncio.sleep(_GIVING_WAY_POLL_S)
+                    continue
                 began = time.monotonic()
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                     self._step()
@@ -190,6 +194,11 @@ class NativeEngine:
                     await asyncio.sleep(0)
         except Exception as error:
             self._fail(error)
+
+    def _gives_way(self) -> bool:
+        """A short training step is all launches, and takes three times as long while it shares the GIL."""
+        busy_s = self._trainer_busy_s()
+        return self._looks_ahead and busy_s is not None and busy_s < _GIVING_WAY_S
 
     @torch.no_grad()
     def _step(self) -> None:
@@ -203,11 +212,12 @@ class NativeEngine:
             self._end(scoring.request.id, "length")
         self._read_pass()
         self._unread = launched
+        versions = self._core.versions
         for row, sequence in enumerate(launched.sequences if launched else ()):
-            sequence.expect(row, self._core.versions[sequence.adapter])
-            if sequence.is_full:
+            if sequence.expect(row, versions[sequence.adapter]):
                 self._core.remove(sequence)
-        if not self._looks_ahead or self._has_company():
+        # An engine that never waited for the GPU would starve a trainer's thread of the GIL.
+        if not self._looks_ahead or self._trainer_busy_s() is not None:
             self._read_pass()
 
     def _read_pass(self) -> None:
