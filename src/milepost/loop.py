@@ -38,7 +38,7 @@ async def _train(run: Run, interrupts: Interrupts) -> None:
         for step in range(run.first_step, run.last_step + 1):
             with recorder.timing("rollout"):
                 batch = await stoppable(run.scheduler.next_batch(step - 1, recorder.progress.phase))
-            with recorder.timing("train"):
+            with recorder.timing("train"), recorder.preparing(batch):
                 await stoppable(run.hand_to_trainer())
                 taught = await stoppable(run.consult_teachers(batch.groups))
                 saver.begin_step()

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -334,3 +335,20 @@ def test_a_read_only_place_is_refused(config, tmp_path):
         pytest.skip("this user may write anywhere")
     with pytest.raises(InputError, match="read-only"):
         RunFolder(config.run)
+
+
+@pytest.mark.parametrize("turns", [0, 2, 100])
+def test_samples_are_the_same_however_far_they_were_prepared(folder, monkeypatch, turns):
+    monkeypatch.setattr("milepost.observe.run_folder._PREPARING_PAUSE_S", 0)
+    episodes = tuple(episode(str(n), text=f"reply {n}") for n in range(5))
+    advantages = {str(n): [n / 2] for n in range(5)}
+    expected = saved_samples(folder, *episodes, advantages=advantages)
+
+    async def prepare():
+        task = asyncio.create_task(folder.prepare_samples([Group("group", episodes)]))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+
+    asyncio.run(prepare())
+    assert saved_samples(folder, *episodes, advantages=advantages) == expected

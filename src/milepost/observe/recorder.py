@@ -1,5 +1,6 @@
 """Tells the run folder and the terminal what happened in a step, so that the loop need not."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,15 @@ class Recorder:
             yield
         finally:
             self._times[f"time/{part}"] = time.monotonic() - began
+
+    @contextmanager
+    def preparing(self, batch: Batch) -> Iterator[None]:
+        """Uses the wait for the trainer to get ready for `step`."""
+        task = asyncio.create_task(self.folder.prepare_samples(batch.groups))
+        try:
+            yield
+        finally:
+            task.cancel()
 
     def step(self, step: int, batch: Batch, lesson: Lesson) -> None:
         self.folder.write_samples(step, batch.groups, lesson.advantages)

@@ -1,8 +1,10 @@
 """The folder in which a run keeps its settings, metrics, samples and final model."""
 
+import asyncio
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +14,22 @@ from milepost.config import Config, RunConfig
 from milepost.errors import RunError
 from milepost.observe.ownership import Ownership
 from milepost.observe.rows import cut_rows, read_rows
-from milepost.observe.samples import IMAGES, KEPT_SUFFIX, ROUTES_SUFFIX, write_images, write_samples
+from milepost.observe.samples import (
+    IMAGES,
+    KEPT_SUFFIX,
+    ROUTES_SUFFIX,
+    encode_sequences,
+    write_images,
+    write_samples,
+)
 from milepost.observe.steps import list_steps, read_model_step, step_name, write_model_step
 from milepost.observe.text import json_line
 from milepost.runtime import atomic
 from milepost.trace import Group
 
 CHECKPOINTS = "checkpoints"
+_PREPARING_PAUSE_S = 0.001
+"""Between two episodes, so that a trainer's thread has the GIL for most of the time."""
 
 
 class RunFolder:
@@ -40,6 +51,7 @@ class RunFolder:
         self._samples = self.path / "samples"
         self._final = self.path / "final"
         self._ownership = Ownership(self.path)
+        self._encoded: dict[str, list[bytes]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -95,17 +107,24 @@ class RunFolder:
     def read_evals(self) -> list[dict[str, Any]]:
         return read_rows(self._evals)
 
+    async def prepare_samples(self, groups: Sequence[Group]) -> None:
+        """Does most of the work of `write_samples` ahead, a little at a time. Cancel it at any point."""
+        self._encoded = {}
+        for episode in islice((e for group in groups for e in group.episodes), self._config.saved_episodes):
+            await asyncio.sleep(_PREPARING_PAUSE_S)
+            self._encoded[episode.id] = encode_sequences(episode)
+
     def write_samples(
         self, step: int, groups: Sequence[Group], advantages: Mapping[str, Sequence[float]]
     ) -> None:
         """`advantages` is keyed by episode id, and lacks unscored episodes."""
-        limit = self._config.saved_episodes
+        limit, encoded, self._encoded = self._config.saved_episodes, self._encoded, {}
         if not limit:
             return
         path = self._samples / f"{step_name(step)}.jsonl"
         with writing(path):
             self._samples.mkdir(exist_ok=True)
-            write_samples(path, groups, advantages, limit, self._config.saved_routes)
+            write_samples(path, groups, advantages, limit, self._config.saved_routes, encoded)
         if self._config.saved_images:
             with writing(self.path / IMAGES):
                 write_images(self.path / IMAGES, groups, limit)

@@ -1,7 +1,7 @@
 """Episodes as flat records, one per root-to-leaf sequence, with all that a replay needs."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,17 +28,19 @@ def write_samples(
     groups: Sequence[Group],
     advantages: Mapping[str, Sequence[float]],
     max_episodes: int,
-    with_routes: bool = False,
+    with_routes: bool,
+    encoded: Mapping[str, list[bytes]],
 ) -> None:
+    """`encoded` holds, by episode id, what `encode_sequences` has given already."""
     total = sum(len(group.episodes) for group in groups)
     saved = list(islice(((group, episode) for group in groups for episode in group.episodes), max_episodes))
     with path.open("wb") as file:
         for group, episode in saved:
             credit = advantages.get(episode.id)
             shared = _describe(group, episode, credit) | {"step_episodes": total}
-            file.writelines(
-                _line(shared | record, columns) for record, columns in _sequences(episode, credit)
-            )
+            ends = encoded.get(episode.id) or encode_sequences(episode)
+            for own, end in zip(_spans(episode, credit), ends, strict=True):
+                file.write(_joined(json_line(shared | {"spans": own}), end))
     records = (record for _, episode in saved for _, record in episode.trace.sampled_spans())
     if kept := [ids for record in records for ids in record.kept or ()]:
         np.savez(path.with_suffix(KEPT_SUFFIX), counts=list(map(len, kept)), ids=np.concatenate(kept))
@@ -83,27 +85,33 @@ def _describe(group: Group, episode: Episode, credit: Sequence[float] | None) ->
     }
 
 
-def _line(record: Mapping[str, Any], columns: Sequence[NDArray[Any]]) -> bytes:
-    """The columns are nearly all of it. They need no escaping, and Rust writes them several times as fast."""
-    numbers = {name: column.tolist() for name, column in zip(_COLUMNS, columns, strict=True)}
-    return b"%b, %b\n" % (json_line(record).removesuffix(b"}\n"), to_json(numbers, inf_nan_mode="null")[1:])
-
-
-def _sequences(
-    episode: Episode, credit: Sequence[float] | None
-) -> Iterator[tuple[dict[str, Any], list[NDArray[Any]]]]:
+def encode_sequences(episode: Episode) -> list[bytes]:
+    """For each of its lines, the bulk: all that does not depend on its advantage."""
     if not episode.trace.leaves:  # It failed before its first reply, and that is worth a line.
-        yield {"text": "", "messages": episode.messages, "spans": []}, [np.empty(0)] * len(_COLUMNS)
-    numbers: dict[Span, int] = {}
+        return [json_line({"text": "", "messages": episode.messages, **{name: [] for name in _COLUMNS}})]
+    lines, seen = [], set[Span]()
     for leaf in episode.trace.leaves:
-        path = leaf.path()
-        columns = zip(*(_columns(span, is_new=span not in numbers) for span in path), strict=True)
-        record = {
-            "text": episode.turns[leaf.turn].text,
-            "messages": episode.conversation(leaf.turn),
-            "spans": [_span(span, numbers.setdefault(span, len(numbers)), credit) for span in path],
-        }
-        yield record, list(map(np.concatenate, columns))
+        columns = zip(*(_columns(span, is_new=span not in seen) for span in leaf.path()), strict=True)
+        numbers = {name: np.concatenate(own).tolist() for name, own in zip(_COLUMNS, columns, strict=True)}
+        texts = json_line(
+            {"text": episode.turns[leaf.turn].text, "messages": episode.conversation(leaf.turn)}
+        )
+        # Numbers need no escaping, and Rust writes them several times as fast.
+        lines.append(_joined(texts, to_json(numbers, inf_nan_mode="null") + b"\n"))
+        seen.update(leaf.path())
+    return lines
+
+
+def _joined(line: bytes, other: bytes) -> bytes:
+    """Two lines of one JSON object each, as one."""
+    return b"%b, %b" % (line.removesuffix(b"}\n"), other.removeprefix(b"{"))
+
+
+def _spans(episode: Episode, credit: Sequence[float] | None) -> list[list[dict[str, Any]]]:
+    """For each of its lines."""
+    numbers = {span: number for number, span in enumerate(episode.trace.spans())}
+    paths = [leaf.path() for leaf in episode.trace.leaves] or [[]]
+    return [[_span(span, numbers[span], credit) for span in path] for path in paths]
 
 
 def _span(span: Span, number: int, credit: Sequence[float] | None) -> dict[str, Any]:
