@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import os
 import pickle
 import threading
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from milepost.tasks.calls import Call, CallQueue
 from milepost.tasks.supervisor import Supervisor
-from milepost.trace import Episode, Score
+from milepost.trace import Episode, Score, Span
 
 if TYPE_CHECKING:  # Workers start sooner without pydantic.
     from milepost.config.sections import TaskConfig
@@ -59,8 +60,22 @@ class RewardPool:
     async def _call(self, subject: Episode | list[Episode]) -> Score | list[Score]:
         if not self._supervisors:
             raise RuntimeError("a RewardPool scores only inside its `with` block")
-        self.queue.put(call := Call(pickle.dumps(subject)))
+        self.queue.put(call := Call(_pickled(subject)))
         return await asyncio.wrap_future(call.score)
+
+
+class _WithoutRoutes(pickle.Pickler):
+    """They are most of a mixture's episode, and only the trainer needs them."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Span) and value.routes is not None:
+            return object.__new__, (Span,), vars(value) | {"routes": None}
+        return NotImplemented
+
+
+def _pickled(subject: Episode | list[Episode]) -> bytes:
+    _WithoutRoutes(file := io.BytesIO()).dump(subject)
+    return file.getvalue()
 
 
 def _default_workers() -> int:
