@@ -337,9 +337,10 @@ def test_a_read_only_place_is_refused(config, tmp_path):
         RunFolder(config.run)
 
 
-@pytest.mark.parametrize("turns", [0, 2, 100])
+@pytest.mark.parametrize("turns", [0, 4, 100])
 def test_samples_are_the_same_however_far_they_were_prepared(folder, monkeypatch, turns):
-    monkeypatch.setattr("milepost.observe.run_folder._PREPARING_PAUSE_S", 0)
+    for pause in ("_HEAD_START_S", "_PREPARING_PAUSE_S"):
+        monkeypatch.setattr(f"milepost.observe.run_folder.{pause}", 0)
     episodes = tuple(episode(str(n), text=f"reply {n}") for n in range(5))
     advantages = {str(n): [n / 2] for n in range(5)}
     expected = saved_samples(folder, *episodes, advantages=advantages)

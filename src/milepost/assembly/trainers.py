@@ -138,8 +138,9 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
                 shape, kernels, torch.float32, layout.device, frozen_as=frozen_as
             )
         untrained = {} if config.lora or is_critic else pretrained.untrained
+        overlaps = layout.rollout.embedded and (config.schedule.max_staleness > 0 or len(plans) > 1)
         return DeviceTrainer(
-            masters, layout.dtype, train, config.run.steps, keep_reference, staging, untrained
+            masters, layout.dtype, train, config.run.steps, keep_reference, staging, untrained, overlaps
         )
 
     trainers = [

@@ -28,6 +28,8 @@ from milepost.runtime import atomic
 from milepost.trace import Group
 
 CHECKPOINTS = "checkpoints"
+_HEAD_START_S = 0.2
+"""For the trainer, to queue up enough work that the GPU does not notice."""
 _PREPARING_PAUSE_S = 0.001
 """Between two episodes, so that a trainer's thread has the GIL for most of the time."""
 
@@ -110,6 +112,7 @@ class RunFolder:
     async def prepare_samples(self, groups: Sequence[Group]) -> None:
         """Does most of the work of `write_samples` ahead, a little at a time. Cancel it at any point."""
         self._encoded = {}
+        await asyncio.sleep(_HEAD_START_S)
         for episode in islice((e for group in groups for e in group.episodes), self._config.saved_episodes):
             await asyncio.sleep(_PREPARING_PAUSE_S)
             self._encoded[episode.id] = encode_sequences(episode)

@@ -42,13 +42,15 @@ class DeviceTrainer:
         keep_reference: bool = False,
         reserved_bytes: int = 0,
         untrained: Mapping[str, Tensor] | None = None,
+        beside_rollout: bool = False,
     ) -> None:
         """Takes over `masters`, whose trained weights are fp32, and computes in `dtype`, for so many `steps`.
 
         `reserved_bytes` will still look free when micro-batches are sized, but are another's.
+        It is `beside_rollout` if an engine in this process may be at work during its passes.
         """
         self._config, self._reserved_bytes, self._untrained = config, reserved_bytes, untrained or {}
-        self.dtype = dtype
+        self.dtype, self._beside_rollout = dtype, beside_rollout
         self.model = masters if dtype == masters.dtype else masters.copy(dtype)
         casts = () if self.model is masters else self.model.trained()
         self.optimizer = make_optimizer([p.detach() for p in masters.trained()], config, steps, casts=casts)
@@ -81,7 +83,7 @@ class DeviceTrainer:
     def forward_backward(
         self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor], *, has_gradient: bool = True
     ) -> Backward:
-        device, scorer = self.model.device, Scorer(self.model)
+        device, scorer = self.model.device, Scorer(self.model, is_paced=self._beside_rollout)
         tally, places, rows = Tally(device), list[Ints](), 0
         for batch in self._pack(traces):
             own = upload_inputs(inputs_for(batch, inputs), device)

@@ -29,9 +29,10 @@ class Passed(NamedTuple):
 class Scorer(nn.Module):
     """The model with its head, as the one module whose call FSDP wraps."""
 
-    def __init__(self, model: Model, split: SequenceSplit = ALONE) -> None:
+    def __init__(self, model: Model, split: SequenceSplit = ALONE, is_paced: bool = True) -> None:
+        """If it `is_paced`, a pass waits for the last: a full queue of launches holds up an engine's too."""
         super().__init__()
-        self.model, self._split = model, split
+        self.model, self._split, self._is_paced = model, split, is_paced
 
     def forward(
         self, batch: MicroBatch, recompute: bool, replay: bool = True, wanted: Wanted = NOTHING_MORE
@@ -54,7 +55,8 @@ class Scorer(nn.Module):
         route = routing or as_preferred
         if isinstance(model, Decoder):
             attention = split.plan_attention(model, batch.segments)
-            wait_for_stream(model.device)  # A full queue of launches would hold up an engine's too.
+            if self._is_paced:
+                wait_for_stream(model.device)
             hidden = model.forward(tokens, positions, attention, recompute, route)
         else:
             assert isinstance(model, GeneralModel)
