@@ -18,12 +18,13 @@ class AdapterBank:
         copies = [model.copy() for _ in range(count)]
         self._weights = [copy.published_weights() for copy in copies]
         self._low_ranks = [copy.low_ranks() for copy in copies]
-        self._stacks = []
+        stacked: list[Tensor] = []
         for low_rank in model.low_ranks():
             site = low_rank.site
             stack = _Stack(low_rank, count, self._multiply_routed if site.experts else self._multiply)
             setattr(site.owner, site.attribute, stack)
-            self._stacks.append(stack)
+            stacked += stack.factors
+        self._places = [[factor.select(-3, adapter) for factor in stacked] for adapter in range(count)]
 
     def weights(self, adapter: int) -> dict[str, Tensor]:
         """To write to. They take effect with `refresh`."""
@@ -32,9 +33,7 @@ class AdapterBank:
     @torch.no_grad()
     def refresh(self, adapter: int) -> None:
         factors = [factor for low_rank in self._low_ranks[adapter] for factor in low_rank.factors()]
-        torch._foreach_copy_(
-            [f.select(-3, adapter) for stack in self._stacks for f in stack.factors], factors
-        )
+        torch._foreach_copy_(self._places[adapter], factors)
 
     def begin_pass(self, adapters: Tensor) -> None:
         """Takes each row's adapter."""

@@ -25,7 +25,7 @@ from milepost.hardware import free_bytes, wait_for_stream
 from milepost.images import Images
 from milepost.models import NOTHING_MORE, Architecture, Decoder, Model, NamedWeights, Wanted
 from milepost.models.general.model import GeneralModel
-from milepost.models.model import copy_weights
+from milepost.models.model import copy_weights, pair_weights
 from milepost.trace import Finish, Floats, Ints
 
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}
@@ -133,7 +133,14 @@ class NativeEngine:
             self._start_driver()
 
     async def update_weights(self, version: int, weights: NamedWeights, adapter: int = 0) -> None:
-        copy_weights(weights, self.begin_update(version, adapter))
+        targets = self.begin_update(version, adapter)
+        if (
+            self._model.architecture.adapter
+        ):  # Hundreds of small tensors, whose time is that of their launches.
+            sources, places = zip(*pair_weights(weights, targets), strict=True)
+            torch._foreach_copy_(places, sources)
+        else:
+            copy_weights(weights, targets)
         self.end_update(version, adapter)
 
     def begin_update(self, version: int, adapter: int = 0) -> dict[str, Tensor]:

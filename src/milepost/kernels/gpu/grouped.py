@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from milepost.kernels.gpu.launching import await_turn, early_launch
 from milepost.kernels.gpu.product import TILES, Tile, exact_tiles
 
 _GRADIENT_TILES = {torch.bfloat16: Tile(128, 128, 32, 8, 3), torch.float32: Tile(64, 64, 32, 4, 2)}
@@ -58,6 +59,7 @@ def multiply(tile: Tile, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         x, weights, counts, result, experts, columns, depth, *weights.stride(),
         tile.rows, tile.columns, tile.depth, depth % tile.depth == 0,
         max(16, triton.next_power_of_2(experts)), num_warps=tile.warps, num_stages=tile.stages,
+        **early_launch(x.device),
     )  # fmt: skip
     return result
 
@@ -66,8 +68,9 @@ def multiply(tile: Tile, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 def _multiply(
     x, weights, counts, result, experts, columns, depth, expert_stride, column_stride, depth_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    EXPERTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_turn(EARLY)
     column_tiles = tl.cdiv(columns, COLUMNS)
     row_tile, each = tl.program_id(0) // column_tiles, tl.arange(0, EXPERTS)
     lengths = tl.load(counts + each, each < experts, 0).to(tl.int32)
