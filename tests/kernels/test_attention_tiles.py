@@ -45,7 +45,32 @@ def test_every_token_walks_its_own_keys_once_in_order_and_by_stretches(seed, mon
     rng = np.random.default_rng(seed)
     segments, tokens = random_batch(rng), int(rng.choice([1, 4, 21, 32]))
     monkeypatch.setattr(tiles, "MOST_PARTS", int(rng.choice([16, 128, 4096])))
-    wide, lone = tiles.cut(segments, tokens)
+    assert_complete(segments, *tiles.cut(segments, tokens), tokens)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tiles_are_carried_on_only_while_they_serve(seed):
+    rng, own = np.random.default_rng(seed), iter(range(1000, 10_000))
+    tables = [[*range(n % 3 * 100, n % 3 * 100 + 70), next(own)] for n in range(40)]
+    positions, carried = 70 * PAGE + rng.integers(0, PAGE, 40), 0
+    before = batch_of(tables, positions, [1] * 40)
+    cut = tiles.cut(before, 8)
+    for _ in range(24):
+        positions, changed, change = positions + 1, rng.integers(40), rng.integers(8)
+        if change == 0:
+            tables[changed][rng.integers(70)] = next(own)
+        elif change == 1:
+            positions[changed] = rng.integers(100)
+        for table, position in zip(tables, positions, strict=True):
+            table += [next(own)] * int(position == PAGE * len(table))
+        now = batch_of(tables, positions, [1] * 40)
+        carried += bool(cut := tiles.carry_on(cut, before, now))
+        cut, before = cut or tiles.cut(now, 8), now
+        assert_complete(now, *cut, 8)
+    assert carried > 8
+
+
+def assert_complete(segments, wide, lone, tokens):
     parts, seen = {}, {}
     for row, position, part, first_key, slots in walks(segments, wide, tokens):
         if first_key + len(slots) > position:
@@ -56,10 +81,12 @@ def test_every_token_walks_its_own_keys_once_in_order_and_by_stretches(seed, mon
             assert 0 <= part < tiles.MOST_PARTS
             assert len(slots) <= tiles.STRETCH
             assert first_key % tiles.STRETCH == len(slots) % tiles.KEYS == 0
-            parts[part] = row, first_key, slots
+            parts[part] = (row, position), first_key, slots
     for row, position, part, first_key, slots in walks(segments, lone, 1):
         handed = [parts.pop(part + n) for n in range(-(-first_key // tiles.STRETCH))]
-        assert [own[:2] for own in handed] == [(row, key) for key in range(0, first_key, tiles.STRETCH)]
+        assert [own[:2] for own in handed] == [
+            ((row, position), key) for key in range(0, first_key, tiles.STRETCH)
+        ]
         assert row not in seen
         seen[row] = position, np.concatenate([*(own[2] for own in handed), slots])
 

@@ -11,7 +11,17 @@ from torch import Tensor
 
 from milepost.hardware import staged, upload
 from milepost.kernels.gpu import attention_kernels
-from milepost.kernels.gpu.attention_tiles import KEYS, MOST_PARTS, NOBODY, STRETCH, cut, tile_size
+from milepost.kernels.gpu.attention_tiles import (
+    KEYS,
+    MOST_PARTS,
+    NOBODY,
+    STRETCH,
+    TABLE_START,
+    Tiles,
+    carry_on,
+    cut,
+    tile_size,
+)
 from milepost.kernels.gpu.launching import early_launch
 from milepost.kernels.gpu.limits import processors, shared_memory_bytes
 from milepost.kernels.protocol import Heads, Segments
@@ -63,7 +73,7 @@ class TiledAttention:
         self._plan = torch.empty(
             self._wide_start + room + len(segments.table), dtype=torch.int32, device=device
         )
-        self._send(*tiles, segments.table)
+        self._send(tiles, segments)
         if segments.subtree_ends is not None:
             self._positions = upload(segments.positions(), device)
             self._subtree_ends = upload(ends := segments.subtree_ends.repeat(segments.lengths), device)
@@ -72,7 +82,7 @@ class TiledAttention:
             self._key_blocks = upload(firsts[most_seen_first], device)
 
     def replan(self, segments: Segments) -> None:
-        self._send(*cut(segments, self._tokens), segments.table)
+        self._send(carry_on(*self._sent, segments) or cut(segments, self._tokens), segments)
 
     def __call__(self, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
         result: Tensor = _Attend.apply(queries, keys_values, self, window or _NO_WINDOW)
@@ -120,11 +130,13 @@ class TiledAttention:
         )  # fmt: skip
         return query_grad, key_value_grad
 
-    def _send(self, wide: np.ndarray, lone: np.ndarray, table: np.ndarray) -> None:
-        for tiles in (wide, lone):
-            tiles[:, 2] += self._wide_start + wide.size
+    def _send(self, tiles: Tiles, segments: Segments) -> None:
+        self._sent = tiles, segments
+        wide, lone = (own.copy() for own in tiles)
+        for own in (wide, lone):
+            own[:, TABLE_START] += self._wide_start + wide.size
         idle = np.tile(_IDLE_TILE, self._lone_tiles - len(lone))
-        plan = np.concatenate([[len(wide)], lone.ravel(), idle, wide.ravel(), table], dtype=np.int32)
+        plan = np.concatenate([[len(wide)], lone.ravel(), idle, wide.ravel(), segments.table], dtype=np.int32)
         self._plan[: len(plan)].copy_(staged(plan, self._plan.device), non_blocking=True)
 
     def _arguments(

@@ -18,7 +18,7 @@ KEYS = 64
 """In a block, which is one step of a walk."""
 STRETCH = 1024
 """Keys whose sums start from nothing, whichever tile walks them. So a part is at most one stretch."""
-HEADER = 3
+_FIRST_KEY, _KEY_END, TABLE_START, HEADER = range(4)
 MOST_PARTS = 4096
 """Over all tokens. Each takes room for its sums."""
 NOBODY = -1
@@ -54,9 +54,33 @@ def cut(segments: Segments, tokens: int) -> Tiles:
     return Tiles(_longest_first(wide), _longest_first(lone))
 
 
+def carry_on(tiles: Tiles, before: Segments, now: Segments) -> Tiles | None:
+    """The tiles of `before`, if they still serve because its lone tokens have only moved on.
+
+    Most passes are like that, and it takes a fraction of a new cut. Once in a block it asks for one anyway.
+    """
+    positions, count = now.first_positions, len(now.lengths)
+    if not count == len(before.lengths) == len(tiles.lone) == now.lengths.sum() or positions[0] % KEYS == 0:
+        return None
+    had, has = (np.diff(each.table_starts, append=len(each.table)) for each in (before, now))
+    grown = np.flatnonzero(has != had)
+    if (positions < before.first_positions).any() or (has[grown] != had[grown] + 1).any():
+        return None
+    if not np.array_equal(np.delete(now.table, now.table_starts[grown] + had[grown]), before.table):
+        return None
+
+    wide, lone, tokens = tiles.wide.copy(), tiles.lone.copy(), (tiles.wide.shape[1] - HEADER) // 3
+    for own, size in ((wide, tokens), (lone, 1)):
+        rows = own[:, HEADER : HEADER + size]
+        own[:, TABLE_START] = now.table_starts[rows.max(1)]
+        own[:, HEADER + size : HEADER + 2 * size] = np.where(rows == NOBODY, NOBODY, positions[rows])
+    lone[:, _KEY_END] = lone[:, HEADER + 1] + 1
+    return Tiles(wide, lone)
+
+
 def _longest_first(tiles: Ints) -> Ints:
     """One that started late would end long after all the rest."""
-    return tiles[np.argsort(tiles[:, 0] - tiles[:, 1], kind="stable")]
+    return tiles[np.argsort(tiles[:, _FIRST_KEY] - tiles[:, _KEY_END], kind="stable")]
 
 
 def _runs(segments: Segments, chosen: np.ndarray, tokens: int) -> Ints:
