@@ -1,5 +1,6 @@
 import math
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,6 +51,23 @@ def test_chunks_give_the_values_and_gradients_of_whole_logits(device, monkeypatc
     actual = [*scores[:2], *torch.autograd.grad(scores[:2], (hidden, weight), grads)]
     wanted = [*expected, *torch.autograd.grad(expected, (hidden, weight), grads)]
     assert max(map(relative_error, actual, wanted)) < 1e-5
+
+
+def test_kept_logits_save_a_product_for_each_chunk_and_change_no_bit(device, dtype, monkeypatch):
+    monkeypatch.setattr(head, "chunk_bytes", lambda device: 8 * 300 * dtype.itemsize)
+    hidden, weight = (torch.randn(rows, 16).to(device, dtype).requires_grad_() for rows in (24, 300))
+    tokens, model, products = torch.randint(300, (24,), device=device), head_only(weight), []
+    distributions, product = Distributions.of([0.7] * 24, [None] * 24, device), model.kernels.product
+    model.kernels = replace(model.kernels, product=lambda *inputs: products.append(1) or product(*inputs))
+
+    def gradients(keeps_logits):
+        products.clear()
+        scores = score_tokens(model, hidden, tokens, distributions, keeps_logits=keeps_logits)
+        return torch.autograd.grad(scores.logprobs.sum(), (hidden, weight)), len(products)
+
+    (kept, fewer), (recomputed, more) = gradients(True), gradients(False)
+    assert (fewer, more) == (3, 6)
+    assert all(map(torch.equal, kept, recomputed))
 
 
 @pytest.mark.parametrize("top_k", [0, 3])

@@ -128,9 +128,17 @@ def chunk_bytes(device: torch.device) -> int:
 
 
 def score_tokens(
-    model: Model, hidden: Tensor, tokens: Tensor, distributions: Distributions, wanted: Wanted = NOTHING_MORE
+    model: Model,
+    hidden: Tensor,
+    tokens: Tensor,
+    distributions: Distributions,
+    wanted: Wanted = NOTHING_MORE,
+    keeps_logits: bool = False,
 ) -> TokenScores:
-    """Differentiable scores of `tokens`, holding one chunk of logits at a time in both passes."""
+    """Differentiable scores of `tokens`, holding one chunk of logits at a time in both passes.
+
+    With room for it, the decoder `keeps_logits` for the backward pass, which else computes the same again.
+    """
     if model.value_head is not None:
         values = hidden.float() @ model.value_head[0].float()
         return TokenScores(values, torch.zeros_like(values))
@@ -148,7 +156,16 @@ def score_tokens(
     chunks = _chunks(
         len(tokens), len(head) * (_RANKED_LOGIT_BYTES if wanted.width else model.dtype.itemsize), model.device
     )
-    columns = _ChunkedHead.apply(hidden, head, tokens, distributions, wanted, chunks, model.kernels)
+    columns = _ChunkedHead.apply(
+        hidden,
+        head,
+        tokens,
+        distributions,
+        wanted,
+        chunks,
+        model.kernels,
+        keeps_logits and torch.is_grad_enabled(),
+    )
     return TokenScores(*columns[: 4 if wanted.width else 2])
 
 
@@ -192,7 +209,9 @@ class _ChunkedHead(torch.autograd.Function):
         wanted: Wanted,
         chunks: list[slice],
         kernels: Kernels,
+        keeps_logits: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        ctx.logits = {}
         ids, id_logprobs = (
             each.new_empty(len(tokens), wanted.width) for each in (tokens, distributions.scales)
         )
@@ -202,6 +221,8 @@ class _ChunkedHead(torch.autograd.Function):
             logits = part.restrict(kernels.product(hidden[chunk], weight))
             normalizers[chunk], entropies[chunk] = kernels.normalize(logits, part.scales)
             logprobs[chunk] = logprobs_of(tokens[chunk], logits, part.scales, normalizers[chunk])
+            if keeps_logits:
+                ctx.logits[chunk.start] = logits
             if wanted.width:
                 ids[chunk] = own = _ids_for(wanted.of(chunk), logits)
                 scaled = logits.gather(1, own.clamp(min=0)).float() * part.scales[:, None]
@@ -223,7 +244,8 @@ class _ChunkedHead(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if is_trained else None
         for chunk in ctx.chunks:
             part = ctx.distributions[chunk]
-            logits = part.restrict(ctx.kernels.product(hidden[chunk], weight))
+            if (logits := ctx.logits.pop(chunk.start, None)) is None:  # Popped, since it is overwritten.
+                logits = part.restrict(ctx.kernels.product(hidden[chunk], weight))
             per_token = (normalizers, entropies, tokens, logprob_grads, entropy_grads)
             grads = ctx.kernels.logit_gradient(
                 logits.float() if has_ids else logits, part.scales, *(column[chunk] for column in per_token)
@@ -235,4 +257,4 @@ class _ChunkedHead(torch.autograd.Function):
             hidden_grad[chunk] = fast_product(grads, weight.T)
             if weight_grad is not None:
                 add_product(weight_grad, grads.T, hidden[chunk])
-        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), *[None] * 5
+        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), *[None] * 6

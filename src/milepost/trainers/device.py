@@ -88,10 +88,10 @@ class DeviceTrainer:
         for batch in self._pack(traces):
             own = upload_inputs(inputs_for(batch, inputs), device)
             recompute = self.budget.recomputes(rows_of(batch, self.model.architecture), self._config)
+            keeps_logits = max(len(batch.tokens), len(batch.targets)) <= self.budget.tokens_with_logits
             with torch.set_grad_enabled(has_gradient):
-                tally.backward(
-                    scorer(batch, recompute and has_gradient, True, Wanted(own.get("ids"))), loss, own
-                )
+                passed = scorer(batch, recompute and has_gradient, True, Wanted(own.get("ids")), keeps_logits)
+                tally.backward(passed, loss, own)
             places.append(batch.places)
             rows += len(batch.tokens)
         scores, sums, routing = tally.result()

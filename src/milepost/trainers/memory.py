@@ -28,6 +28,8 @@ class Budget(NamedTuple):
     tokens: int
     """In a micro-batch."""
     tokens_without_recomputation: int
+    tokens_with_logits: int = 0
+    """So many also leave room to keep their logits for the backward pass."""
 
     def resuming(self, tokens: int | None, config: TrainConfig) -> "Budget":
         """A resumed run keeps its micro-batch size where it can, so that it sums in the same order."""
@@ -129,7 +131,8 @@ def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: boo
         recompute = plain < min(_SCANT_TOKENS, ample)
     fitting = recomputed if recompute else plain
     tokens = config.tokens_per_microbatch or max(1, min(fitting, ample))
-    return Budget(tokens, plain)
+    logit_bytes = shape.vocab_size * model.dtype.itemsize
+    return Budget(tokens, plain, usable // ((shape.layers + 2) * layer_bytes + logit_bytes))
 
 
 def _mlp_values(shape: Architecture, config: TrainConfig) -> int:

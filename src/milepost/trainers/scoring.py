@@ -35,7 +35,12 @@ class Scorer(nn.Module):
         self.model, self._split, self._is_paced = model, split, is_paced
 
     def forward(
-        self, batch: MicroBatch, recompute: bool, replay: bool = True, wanted: Wanted = NOTHING_MORE
+        self,
+        batch: MicroBatch,
+        recompute: bool,
+        replay: bool = True,
+        wanted: Wanted = NOTHING_MORE,
+        keeps_logits: bool = False,
     ) -> Passed:
         """The batch's targets must be those that this rank's rows predict."""
         model, split = self.model, self._split
@@ -62,7 +67,9 @@ class Scorer(nn.Module):
             assert isinstance(model, GeneralModel)
             hidden = over_segments(model, tokens, batch.segments, recompute, route, batch.images)
         # A prompt's last row predicts every branch. `embedding` sums their gradients without atomics.
-        scores = score_tokens(model, F.embedding(target_rows, hidden), targets, distributions, wanted)
+        scores = score_tokens(
+            model, F.embedding(target_rows, hidden), targets, distributions, wanted, keeps_logits
+        )
         real_rows = 0 if batch.is_idle else split.real_rows(len(batch.tokens))
         return Passed(scores, routing.counts(real_rows) if routing else None)
 
