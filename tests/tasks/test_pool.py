@@ -1,10 +1,12 @@
 import asyncio
 import threading
 import time
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from milepost.trace import Score
+from milepost.trace import Score, Span, Trace
 
 EVALUATES_THE_REPLY = """
 import asyncio, os, re, signal, sys, time
@@ -61,6 +63,18 @@ def test_a_failed_reward_is_never_a_number_and_the_pool_carries_on(source, pool_
         assert reason in score.failure
     assert 'task.py", line 4, in reward' in failed[0].failure
     assert "worker.py" not in failed[0].failure
+
+
+def test_a_reward_is_not_sent_the_routes_and_the_trainer_keeps_them(pool_of, score_all, episode):
+    source = """
+    def reward(episode):
+        (span,) = episode.trace.spans()
+        return int(span.tokens.sum()) if span.routes is None else None
+    """
+    span = Span(np.int32([3, 4]), routes=np.zeros((2, 1, 1), np.uint8))
+    with pool_of(source) as pool:
+        assert score_all(pool, [replace(episode(""), trace=Trace((span,)))]) == [Score(7)]
+    assert span.routes is not None
 
 
 def test_a_plain_reward_may_run_its_own_event_loop(pool_of, score_all, episode):
