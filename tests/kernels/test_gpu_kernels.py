@@ -130,8 +130,10 @@ def paged(sequences):
     return Segments(np.int32(lengths), np.int32(first_positions), starts, np.int32(np.concatenate(pages)), 16)
 
 
-@pytest.mark.parametrize(("group", "window"), [(2, None), (3, 200)])
-def test_attention_over_shared_pages_and_long_sequences(dtype, group, window, monkeypatch):
+@pytest.mark.parametrize(("group", "window", "agrees"), [(2, None, True), (3, 200, True), (2, 90, False)])
+def test_attention_over_shared_pages_and_long_sequences(dtype, group, window, agrees, monkeypatch):
+    if not agrees:
+        monkeypatch.setattr(gpu.attention, "_agrees", lambda *_: False)
     monkeypatch.setattr(gpu.attention_tiles, "_SHARING_TOKENS", 0)
     monkeypatch.setattr(gpu.attention_tiles, "_FILLING_TOKENS", 3)
     pages = np.random.default_rng(0).permutation(200)

@@ -47,7 +47,7 @@ def test_attention_gives_a_token_the_same_bits_whichever_tiles_walk_its_keys(gro
     tree = Segments(zero + length, zero, zero, every, 1, zero + length)
     trained = plan(tree, heads, device)(queries, keys_values, window)
     # The fast layouts are the ones under test, and not what stands in for them where they disagree.
-    assert attention._agrees(attention._TALL, attention._USUAL, heads, device)
+    assert attention._agrees(attention._TALL, None, heads, device)
     assert attention._agrees(attention._USUAL, attention._SHORT, heads, device)
 
     rng = np.random.default_rng(0)

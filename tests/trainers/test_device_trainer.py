@@ -167,7 +167,7 @@ def test_a_resumed_micro_batch_size_is_kept_unless_it_is_set_or_no_longer_fits(
     trainer = make_trainer(tiny, tokens_per_microbatch=setting)
     trainer.restore(state)
     monkeypatch.setattr(device_module, "plan_budget", lambda *_: Budget(setting or 1000, 700))
-    assert trainer.budget == (expected, 700)
+    assert trainer.budget == Budget(expected, 700)
 
 
 def test_a_state_that_lacks_a_moment_is_refused(tiny, tmp_path):

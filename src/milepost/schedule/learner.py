@@ -91,7 +91,7 @@ class Learner:
         self.has_learnt, self._skipped_in_a_row = state["has_learnt"], state["skipped_in_a_row"]
 
     def _without_advantage(self, groups: Sequence[Group], credit: Mapping[str, Credit]) -> set[str]:
-        """The episodes of whole groups, so that no prompt is computed both with and without a gradient."""
+        """The episodes of whole groups, whose prompt would else be computed in both kinds of pass."""
         names = ([episode.id for episode in self.algorithm.trained(group)] for group in groups)
         return {name for own in names if not any(credit[n].by_token.any() for n in own) for name in own}
 

@@ -88,9 +88,14 @@ class DeviceTrainer:
         for batch in self._pack(traces):
             own = upload_inputs(inputs_for(batch, inputs), device)
             recompute = self.budget.recomputes(rows_of(batch, self.model.architecture), self._config)
-            keeps_logits = max(len(batch.tokens), len(batch.targets)) <= self.budget.tokens_with_logits
+            has_room = max(len(batch.tokens), len(batch.targets)) <= self.budget.tokens_with_logits
             with torch.set_grad_enabled(has_gradient):
-                passed = scorer(batch, recompute and has_gradient, True, Wanted(own.get("ids")), keeps_logits)
+                passed = scorer(
+                    batch,
+                    recompute and has_gradient,
+                    wanted=Wanted(own.get("ids")),
+                    keeps_logits=has_room and not recompute,
+                )
                 tally.backward(passed, loss, own)
             places.append(batch.places)
             rows += len(batch.tokens)

@@ -134,9 +134,8 @@ class NativeEngine:
 
     async def update_weights(self, version: int, weights: NamedWeights, adapter: int = 0) -> None:
         targets = self.begin_update(version, adapter)
-        if (
-            self._model.architecture.adapter
-        ):  # Hundreds of small tensors, whose time is that of their launches.
+        if self._model.architecture.adapter:
+            # Hundreds of small tensors, whose time is that of their launches.
             sources, places = zip(*pair_weights(weights, targets), strict=True)
             torch._foreach_copy_(places, sources)
         else:

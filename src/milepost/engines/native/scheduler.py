@@ -109,7 +109,7 @@ class Scheduler:
                     self._suspend(_YOUNGEST).preemptions += 1
 
     def _decode(self, sequences: list[Sequence]) -> Batch:
-        """What `_schedule` would do for them. It is most of a pass's rows, and this takes half the time."""
+        """One row for each. These are most of a pass's rows, so it does only what they need."""
         chunks = []
         for sequence in sequences:
             start = sequence.computed

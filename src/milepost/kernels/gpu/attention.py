@@ -39,37 +39,41 @@ class Layout(NamedTuple):
     rows: int
     warps: int
 
+    def fitting(self, group: int) -> "Layout":
+        """With room for at least one token."""
+        return self._replace(rows=max(self.rows, triton.next_power_of_2(group)))
+
 
 _USUAL, _TALL, _SHORT = Layout(64, 4), Layout(128, 8), Layout(16, 4)
 
 
 def plan_attention(segments: Segments, heads: Heads, device: torch.device) -> "TiledAttention":
     """Tall tiles suit training and prefill, and short ones decoding. Each is checked before its first use."""
-    is_decoding = segments.subtree_ends is None and segments.lengths.max() == 1
+    is_tree = segments.subtree_ends is not None
+    is_decoding = not is_tree and segments.lengths.max() == 1
     fits_tall = heads.dtype.itemsize == 2 and heads.dim * 2 <= _TALL_HEAD_BYTES
-    is_tall = fits_tall and not is_decoding and _agrees(_TALL, _USUAL, heads, device)
-    is_short = segments.subtree_ends is None and _agrees(_USUAL, _SHORT, heads, device)
-    return TiledAttention(
-        segments, heads, device, _TALL if is_tall else _USUAL, _SHORT if is_short else _USUAL
-    )
+    wide = _TALL if fits_tall and not is_decoding and _agrees(_TALL, None, heads, device) else _USUAL
+    agreeing = (layout for layout in (_SHORT, _USUAL) if _agrees(_USUAL, layout, heads, device))
+    return TiledAttention(segments, heads, device, wide, None if is_tree else next(agreeing, None))
 
 
 class TiledAttention:
     """The device holds one array: the count of wide tiles, the lone tiles, the wide ones and the table."""
 
     def __init__(
-        self, segments: Segments, heads: Heads, device: torch.device, wide: Layout, lone: Layout
+        self, segments: Segments, heads: Heads, device: torch.device, wide: Layout, lone: Layout | None
     ) -> None:
+        """Without a `lone` layout, every token is in a run."""
         self._heads, self._page_bits = heads, segments.page_tokens.bit_length() - 1
-        least_rows = triton.next_power_of_2(heads.group)
-        self._wide, self._lone = (each._replace(rows=max(each.rows, least_rows)) for each in (wide, lone))
-        self._tokens = self._wide.rows // heads.group
-        tiles = cut(segments, self._tokens)
+        self._wide, self._lone = (own.fitting(heads.group) for own in (wide, lone or _USUAL))
+        tokens = self._wide.rows // heads.group
+        self._cut = functools.partial(cut, tokens=tokens, only_runs=lone is None)
+        tiles = self._cut(segments)
         self._lone_tiles, self._wide_start = len(tiles.lone), 1 + tiles.lone.size
         self._wide_programs, room = len(tiles.wide) * heads.key_heads, tiles.wide.size
-        if self._lone_tiles:
+        if self._lone_tiles:  # Replanned, they may need wide tiles instead.
             self._wide_programs = max(self._wide_programs, _WIDE_PROGRAMS_PER_PROCESSOR * processors(device))
-            room += (MOST_PARTS + self._lone_tiles) * tile_size(self._tokens)
+            room += (MOST_PARTS + self._lone_tiles) * tile_size(tokens)
         self._plan = torch.empty(
             self._wide_start + room + len(segments.table), dtype=torch.int32, device=device
         )
@@ -82,7 +86,7 @@ class TiledAttention:
             self._key_blocks = upload(firsts[most_seen_first], device)
 
     def replan(self, segments: Segments) -> None:
-        self._send(carry_on(*self._sent, segments) or cut(segments, self._tokens), segments)
+        self._send(carry_on(*self._sent, segments) or self._cut(segments), segments)
 
     def __call__(self, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
         result: Tensor = _Attend.apply(queries, keys_values, self, window or _NO_WINDOW)
@@ -122,11 +126,10 @@ class TiledAttention:
             self._plan, self._wide_start, self._page_bits,
             **self._arguments(queries, keys_values, window, self._wide, stages),
         )  # fmt: skip
-        layout = _USUAL._replace(rows=max(_USUAL.rows, triton.next_power_of_2(self._heads.group)))
         attention_kernels.key_value_gradient[(len(self._key_blocks) * self._heads.key_heads,)](
             queries, keys_values, normalizers, result_grad, baselines, key_value_grad,
             self._key_blocks, self._positions, self._subtree_ends, rows,
-            **self._arguments(queries, keys_values, window, layout, stages=2),
+            **self._arguments(queries, keys_values, window, _USUAL.fitting(self._heads.group), stages=2),
         )  # fmt: skip
         return query_grad, key_value_grad
 
@@ -175,8 +178,8 @@ class _Attend(torch.autograd.Function):
 
 
 @functools.cache
-def _agrees(wide: Layout, lone: Layout, heads: Heads, device: torch.device) -> bool:
-    """Whether these layouts give the usual one's bits: a wide one over a sequence, a lone one by token."""
+def _agrees(wide: Layout, lone: Layout | None, heads: Heads, device: torch.device) -> bool:
+    """Whether these layouts give the bits of the usual runs: over a sequence, or with a lone one by token."""
     if device.type != "cuda":
         return True  # The interpreter's sums are NumPy's, and agree for no layouts.
     rows, generator = STRETCH + 2 * KEYS + 1, torch.Generator().manual_seed(0)
@@ -187,7 +190,7 @@ def _agrees(wide: Layout, lone: Layout, heads: Heads, device: torch.device) -> b
     every, zero = np.arange(rows, dtype=np.int32), np.zeros(1, np.int32)
     whole = Segments(zero + rows, zero, zero, every, 1)
     by_token = replace(whole, lengths=every * 0 + 1, first_positions=every, table_starts=every * 0)
-    usual = TiledAttention(whole, heads, device, _USUAL, _USUAL)
-    tried = TiledAttention(whole if lone == _USUAL else by_token, heads, device, wide, lone)
+    usual = TiledAttention(whole, heads, device, _USUAL, None)
+    tried = TiledAttention(by_token if lone else whole, heads, device, wide, lone)
     results = (plan.forward(queries, keys_values, _NO_WINDOW) for plan in (usual, tried))
     return all(map(torch.equal, *results))

@@ -44,9 +44,9 @@ def tile_size(tokens: int) -> int:
     return HEADER + 3 * tokens
 
 
-def cut(segments: Segments, tokens: int) -> Tiles:
-    """A wide tile has room for so many `tokens`. A tree has only runs, which its backward pass takes too."""
-    is_lone = (segments.lengths == 1) & (segments.subtree_ends is None)
+def cut(segments: Segments, tokens: int, only_runs: bool = False) -> Tiles:
+    """A wide tile has room for so many `tokens`."""
+    is_lone = (segments.lengths == 1) & (not only_runs)
     columns = (segments.first_rows(), segments.first_positions, segments.table_starts)
     wide, lone = _divide(_Tokens(*(column[is_lone] for column in columns)), segments, tokens)
     if not is_lone.all():
@@ -62,20 +62,25 @@ def carry_on(tiles: Tiles, before: Segments, now: Segments) -> Tiles | None:
     positions, count = now.first_positions, len(now.lengths)
     if not count == len(before.lengths) == len(tiles.lone) == now.lengths.sum() or positions[0] % KEYS == 0:
         return None
-    had, has = (np.diff(each.table_starts, append=len(each.table)) for each in (before, now))
-    grown = np.flatnonzero(has != had)
-    if (positions < before.first_positions).any() or (has[grown] != had[grown] + 1).any():
+    old_pages, pages = (np.diff(each.table_starts, append=len(each.table)) for each in (before, now))
+    grown = np.flatnonzero(pages != old_pages)
+    if (positions < before.first_positions).any() or (pages[grown] != old_pages[grown] + 1).any():
         return None
-    if not np.array_equal(np.delete(now.table, now.table_starts[grown] + had[grown]), before.table):
+    if not np.array_equal(np.delete(now.table, now.table_starts[grown] + old_pages[grown]), before.table):
         return None
 
-    wide, lone, tokens = tiles.wide.copy(), tiles.lone.copy(), (tiles.wide.shape[1] - HEADER) // 3
-    for own, size in ((wide, tokens), (lone, 1)):
-        rows = own[:, HEADER : HEADER + size]
-        own[:, TABLE_START] = now.table_starts[rows.max(1)]
-        own[:, HEADER + size : HEADER + 2 * size] = np.where(rows == NOBODY, NOBODY, positions[rows])
-    lone[:, _KEY_END] = lone[:, HEADER + 1] + 1
+    wide, lone = _moved(tiles.wide, now), _moved(tiles.lone, now)
+    lone[:, _KEY_END] = positions[lone[:, HEADER]] + 1
     return Tiles(wide, lone)
+
+
+def _moved(tiles: Ints, now: Segments) -> Ints:
+    """With the positions and table starts that their rows, each a segment, have now."""
+    tiles, tokens = tiles.copy(), (tiles.shape[1] - HEADER) // 3
+    rows, positions = tiles[:, HEADER:][:, :tokens], tiles[:, HEADER + tokens :][:, :tokens]
+    positions[:] = np.where(rows == NOBODY, NOBODY, now.first_positions[rows])
+    tiles[:, TABLE_START] = now.table_starts[rows.max(1)]
+    return tiles
 
 
 def _longest_first(tiles: Ints) -> Ints:
@@ -132,15 +137,16 @@ def _find_sharing(lone: _Tokens, segments: Segments, tokens: int) -> tuple[Ints,
     order, common = _common_starts(segments.table, lone.table_starts[able], pages)
     able, common = able[order], common * segments.page_tokens // KEYS * KEYS
 
+    with_last, with_next = np.append(0, common), np.append(common, 0)
     # Neighbours part where they share far less than either does on its other side: a mere system prompt.
-    around = np.concatenate([[0], common, [0]])
-    joins = np.concatenate([[False], 2 * common > np.maximum(around[:-2], around[2:])])
+    joins_last = np.append(False, 2 * common > np.maximum(with_last[:-1], with_next[1:]))
     index = np.arange(len(able))
-    seats[able] = own_seats = (index - np.maximum.accumulate(np.where(joins, 0, index))) % tokens
-    firsts, party = np.flatnonzero(own_seats == 0), np.cumsum(own_seats == 0) - 1
-    has_next = np.append(own_seats[1:] > 0, False)
-    links = np.where(has_next, around[1:], np.where(own_seats > 0, around[:-1], 0))
-    leaders[able], shared[able] = able[firsts][party], np.minimum.reduceat(links, firsts)[party]
+    seats[able] = (index - np.maximum.accumulate(np.where(joins_last, 0, index))) % tokens
+    follows = seats[able] > 0
+    firsts, party = np.flatnonzero(~follows), np.cumsum(~follows) - 1
+    # A party shares what its weakest pair does, and a party of one nothing.
+    in_party = np.where(follows, with_last, with_next * np.append(follows[1:], False))
+    leaders[able], shared[able] = able[firsts][party], np.minimum.reduceat(in_party, firsts)[party]
     return leaders, seats, shared
 
 
