@@ -25,10 +25,13 @@ def profiled(title):
         yield
         seconds = time.perf_counter() - began
     times, counts = Counter(), Counter()
-    for event in profiler.profiler.kineto_results.events():
-        if event.device_type() == DeviceType.CUDA:
-            times[event.name()] += event.duration_ns() / 1e9
-            counts[event.name()] += 1
+    events = [e for e in profiler.profiler.kineto_results.events() if e.device_type() == DeviceType.CUDA]
+    last_end_ns = 0
+    for event in sorted(events, key=lambda event: event.end_ns()):
+        # A kernel that is launched early starts by waiting for the one before it.
+        times[event.name()] += (event.end_ns() - max(event.start_ns(), last_end_ns)) / 1e9
+        counts[event.name()] += 1
+        last_end_ns = event.end_ns()
     print(f"\n{title}: {seconds:.3f} s under the profiler, with {times.total():.3f} s in kernels")
     for name, own_s in times.most_common(SHOWN_KERNELS):
         print(f"{own_s:8.3f} s {counts[name]:6} x {1e6 * own_s / counts[name]:7.1f} us  {name[:70]}")
