@@ -57,6 +57,23 @@ def test_every_token_is_dealt_once_in_its_context_and_within_the_budget(shape, s
         assert len(rounds) == 1
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reply", "stretched", "rows"),
+    [
+        (1000, 11, 5000, [1080]),
+        (1000, 11, 1050, [1040] * 2),
+        (1000, 11, 0, [1010] * 8),
+        (10, 401, 5000, [410] * 8),
+    ],
+)
+def test_the_budget_stretches_only_to_save_repeating_a_long_prompt(shape, prompt, reply, stretched, rows):
+    traces = replies(np.random.default_rng(0), prompt, [reply] * 8)
+    dealt = [batch for (batch,) in deal(traces, 500, 1, shape, stretched)]
+    for batches in (dealt, list(pack(traces, 500, stretched))):
+        assert [len(batch.tokens) for batch in batches] == rows
+        assert contexts(batches) == contexts(pack(traces, 10**6))
+
+
 def test_lanes_get_equal_cost_and_not_equal_tokens(shape):
     rng = np.random.default_rng(0)
     traces = replies(rng, 8, [400] * 8) + replies(rng, 8, [20] * 160)

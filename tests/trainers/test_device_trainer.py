@@ -151,7 +151,11 @@ def test_the_micro_batch_follows_free_memory_and_recomputes_rather_than_become_t
     small, large = (budget(megabytes, recompute_activations=False).tokens for megabytes in (20, 40))
     assert large == pytest.approx(2 * small, abs=1)
     assert budget(20).tokens > 4 * small == 4 * budget(20).tokens_without_recomputation
-    assert budget(10**4).tokens < budget(10**4).tokens_without_recomputation
+    ample = budget(10**4)
+    assert (
+        ample.tokens < ample.tokens_with_logits < ample.tokens_without_recomputation < ample.stretched_tokens
+    )
+    assert budget(10**4, tokens_per_microbatch=64).stretched_tokens == 64
 
 
 @pytest.mark.parametrize(
@@ -162,12 +166,16 @@ def test_a_resumed_micro_batch_size_is_kept_unless_it_is_set_or_no_longer_fits(
     tiny, tmp_path, monkeypatch, saved, setting, expected
 ):
     state = save_state(make_trainer(tiny), tmp_path)
-    state = state._replace(position=state.position._replace(microbatch_tokens=saved))
+    state = state._replace(
+        position=state.position._replace(microbatch_tokens=saved, stretched_tokens=2 * saved)
+    )
     monkeypatch.setattr(device_module, "plan_budget", lambda *_: pytest.fail("measured before first use"))
     trainer = make_trainer(tiny, tokens_per_microbatch=setting)
     trainer.restore(state)
-    monkeypatch.setattr(device_module, "plan_budget", lambda *_: Budget(setting or 1000, 700))
-    assert trainer.budget == Budget(expected, 700)
+    monkeypatch.setattr(
+        device_module, "plan_budget", lambda *_: Budget(setting or 1000, 700, 0, 2 * (setting or 1000))
+    )
+    assert trainer.budget == Budget(expected, 700, 0, 2 * expected)
 
 
 def test_a_state_that_lacks_a_moment_is_refused(tiny, tmp_path):

@@ -17,13 +17,15 @@ def test_each_sampled_token_is_trained_once_on_its_own_context(seed):
         expected += [path[: end + 1] for end in range(len(path) - len(span.tokens), len(path))]
 
     trained = []
-    for batch in pack(traces, budget):
+    for batch in pack(traces, budget, stretched := int(rng.choice([0, 40]))):
         segments = batch.segments
         owners, positions = np.arange(len(segments.lengths)).repeat(segments.lengths), segments.positions()
         contexts = [
             segments.slots(owner, np.arange(end + 1)) for owner, end in zip(owners, positions, strict=True)
         ]
-        assert len(batch.tokens) <= budget or positions.tolist() == list(range(len(positions)))
+        assert len(batch.tokens) <= max(budget, stretched) or positions.tolist() == list(
+            range(len(positions))
+        )
         for key, end in enumerate(segments.subtree_ends[owners]):
             assert [row for row, context in enumerate(contexts) if key in context] == list(range(key, end))
         for place, row, target in zip(batch.places, batch.target_rows, batch.targets, strict=True):

@@ -11,7 +11,7 @@ from milepost.checkpoints.manifest import Damaged, Manifest, verify, write_manif
 from milepost.trainers import Position, SavedState, Snapshot
 
 CRITIC = "critic"
-_COUNTS = ("updates", "microbatch_tokens")
+_COUNTS = ("updates", "microbatch_tokens", "stretched_tokens")
 Export = Callable[[Snapshot, Path], dict[Path, str]]
 """Writes a snapshot into an empty folder, as a Hugging Face model. Returns the hashes of its large files."""
 
@@ -57,10 +57,9 @@ class Checkpoint:
 
     def saved_state(self, of_critic: bool = False) -> SavedState:
         prefix = f"{CRITIC}/" if of_critic else ""
-        updates, tokens = (self.manifest.trainer[prefix + name] for name in _COUNTS)
-        return SavedState(
-            self.path / prefix, self.files, Position(updates, tokens, getattr(torch, self.manifest.dtype))
-        )
+        updates, tokens, stretched = (self.manifest.trainer.get(prefix + name, 0) for name in _COUNTS)
+        position = Position(updates, tokens, stretched, getattr(torch, self.manifest.dtype))
+        return SavedState(self.path / prefix, self.files, position)
 
 
 def newest_intact(paths: dict[int, Path]) -> tuple[Checkpoint | None, list[str]]:

@@ -5,11 +5,12 @@ Ranks wait for each other in every layer, so a round takes as long as its deares
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from milepost.models import Architecture
 from milepost.trace import Span, Trace
-from milepost.trainers.packing import IDLE, MicroBatch, lay_out
+from milepost.trainers.packing import IDLE, MicroBatch, lay_out, most_tokens
 
 
 class Size(NamedTuple):
@@ -35,7 +36,7 @@ def size_of(shape: Architecture, first_position: int, tokens: int) -> Size:
 
 
 def deal(
-    traces: Sequence[Trace], budget_tokens: int, lanes: int, shape: Architecture
+    traces: Sequence[Trace], budget_tokens: int, lanes: int, shape: Architecture, stretched_tokens: int = 0
 ) -> list[list[MicroBatch]]:
     """The fewest rounds that the budget allows. Of the ways to cut those, the one whose dearest is cheapest.
 
@@ -44,14 +45,14 @@ def deal(
     paths = _depth_first(traces, shape)
     if not paths:
         return []
-    whole_cost = sum(path.alone.cost for path in paths)
-    most = -(-len(_cut(paths, Size(budget_tokens, whole_cost))) // lanes) * lanes
+    cut_at = partial(_cut, paths, budget_tokens, stretched_tokens)
+    fewest = cut_at(sum(path.alone.cost for path in paths))
+    most, ceiling = -(-len(fewest) // lanes) * lanes, max(cost for _, cost in fewest)
     # A thousand steps between nothing and the dearest that a micro-batch can be are fine enough.
-    ceiling = max(cost for _, cost in _cut(paths, Size(budget_tokens, whole_cost)))
-    limits = [Size(budget_tokens, ceiling * step // 1000) for step in range(1001)]
-    limit = limits[bisect_left(limits, True, key=lambda limit: len(_cut(paths, limit)) <= most)]
+    limits = [ceiling * step // 1000 for step in range(1001)]
+    limit = limits[bisect_left(limits, True, key=lambda limit: len(cut_at(limit)) <= most)]
 
-    dearest_first = sorted(_cut(paths, limit), key=lambda cut: -cut[1])
+    dearest_first = sorted(cut_at(limit), key=lambda cut: -cut[1])
     cuts = (list(dict.fromkeys(span for path in cut for span in path.spans)) for cut, _ in dearest_first)
     batches = list(lay_out(traces, cuts))
     batches += [IDLE] * (-len(batches) % lanes)
@@ -75,13 +76,16 @@ def _depth_first(traces: Sequence[Trace], shape: Architecture) -> list[_Path]:
     return paths
 
 
-def _cut(paths: list[_Path], limit: Size) -> list[tuple[list[_Path], int]]:
-    """Runs of paths, with their costs. Only a lone path exceeds the limit."""
+def _cut(
+    paths: list[_Path], budget_tokens: int, stretched_tokens: int, most_cost: int
+) -> list[tuple[list[_Path], int]]:
+    """Runs of paths, with their costs. Only a lone path exceeds the limits."""
     cuts: list[tuple[list[_Path], int]] = []
     run: list[_Path] = []
     tokens = cost = 0
     for path in paths:
-        if run and (tokens + path.added.tokens > limit.tokens or cost + path.added.cost > limit.cost):
+        room = most_tokens(budget_tokens, stretched_tokens, path.alone.tokens - path.added.tokens)
+        if run and (tokens + path.added.tokens > room or cost + path.added.cost > most_cost):
             cuts.append((run, cost))
             run = []
         tokens, cost = (tokens + path.added.tokens, cost + path.added.cost) if run else path.alone

@@ -11,19 +11,28 @@ from milepost.trainers.sharing import arrange, separate
 
 
 def micro_batches(
-    traces: Sequence[Trace], config: TrainConfig, shape: Architecture, budget_tokens: int
+    traces: Sequence[Trace],
+    config: TrainConfig,
+    shape: Architecture,
+    budget_tokens: int,
+    stretched_tokens: int = 0,
 ) -> Iterable[MicroBatch]:
     if shape.packs(_have_images(traces)):
-        return pack(arrange(traces, config), budget_tokens)
+        return pack(arrange(traces, config), budget_tokens, stretched_tokens)
     return _padded(traces, budget_tokens, lanes=1)
 
 
 def rounds_of(
-    traces: Sequence[Trace], config: TrainConfig, shape: Architecture, budget_tokens: int, lanes: int
+    traces: Sequence[Trace],
+    config: TrainConfig,
+    shape: Architecture,
+    budget_tokens: int,
+    lanes: int,
+    stretched_tokens: int = 0,
 ) -> list[list[MicroBatch]]:
     """A round has a micro-batch for each data-parallel lane."""
     if shape.packs(_have_images(traces)):
-        return deal(arrange(traces, config), budget_tokens, lanes, shape)
+        return deal(arrange(traces, config), budget_tokens, lanes, shape, stretched_tokens)
     batches = list(_padded(traces, budget_tokens, lanes))
     batches += [IDLE] * (-len(batches) % lanes)
     return [batches[start : start + lanes] for start in range(0, len(batches), lanes)]

@@ -59,12 +59,12 @@ class DeviceTrainer:
         self._reference = self.model if self.model.architecture.adapter else None
         if keep_reference and not self._reference:
             self._reference = self.model.copy()
-        self._resumed_tokens: int | None = None
+        self._resumed: Position | None = None
         self.source = LocalSource(self.weights(), self.model.architecture.packing)
 
     @property
     def budget(self) -> Budget:
-        return self._planned_budget.resuming(self._resumed_tokens, self._config)
+        return self._planned_budget.resuming(self._resumed, self._config)
 
     @cached_property
     def _planned_budget(self) -> Budget:
@@ -119,7 +119,7 @@ class DeviceTrainer:
         return TrainerState(*({name: tensor for name, _, tensor in part.shards()} for part in self._state()))
 
     def position(self) -> Position:
-        return Position(self.optimizer.updates, self.budget.tokens, self.dtype)
+        return Position(self.optimizer.updates, self.budget.tokens, self.budget.stretched_tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
         if self._config.optimizer_state == "disk":
@@ -143,7 +143,7 @@ class DeviceTrainer:
             target.load(tensors.items())
         self.optimizer.resume(saved.position.updates)
         self._copy_masters()
-        self._resumed_tokens = saved.position.microbatch_tokens
+        self._resumed = saved.position
 
     def _copy_masters(self) -> None:
         """Runs whenever they have changed. Streamed ones were cast into the model as they passed."""
@@ -157,7 +157,8 @@ class DeviceTrainer:
         ]
 
     def _pack(self, traces: Sequence[Trace]) -> Iterable[MicroBatch]:
-        return micro_batches(traces, self._config, self.model.architecture, self.budget.tokens)
+        shape, budget = self.model.architecture, self.budget
+        return micro_batches(traces, self._config, shape, budget.tokens, budget.stretched_tokens)
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from milepost.config import TrainConfig
 from milepost.models import Architecture, Decoder, Model
 from milepost.models.head import chunk_bytes
+from milepost.trainers.snapshots import Position
 from milepost.trainers.streaming.footprint import Footprint, footprint, is_streamed, stores_masters
 
 _USABLE_SHARE = 0.8
@@ -30,12 +31,21 @@ class Budget(NamedTuple):
     tokens_without_recomputation: int
     tokens_with_logits: int = 0
     """So many also leave room to keep their logits for the backward pass."""
+    stretched_tokens: int = 0
+    """The most that fit at all, for a micro-batch that would else repeat a long prefix."""
 
-    def resuming(self, tokens: int | None, config: TrainConfig) -> "Budget":
-        """A resumed run keeps its micro-batch size where it can, so that it sums in the same order."""
-        if not tokens or config.tokens_per_microbatch or tokens > _RESUMED_SLACK * self.tokens:
+    def resuming(self, saved: Position | None, config: TrainConfig) -> "Budget":
+        """A resumed run keeps its micro-batch sizes where it can, so that it sums in the same order."""
+        if not saved or config.tokens_per_microbatch:
             return self
-        return self._replace(tokens=tokens)
+
+        def kept(before: int, now: int) -> int:
+            return before if 0 < before <= _RESUMED_SLACK * now else now
+
+        return self._replace(
+            tokens=kept(saved.microbatch_tokens, self.tokens),
+            stretched_tokens=kept(saved.stretched_tokens, self.stretched_tokens),
+        )
 
     def recomputes(self, tokens: int, config: TrainConfig) -> bool:
         if config.recompute_activations is not None:
@@ -132,7 +142,9 @@ def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: boo
     fitting = recomputed if recompute else plain
     tokens = config.tokens_per_microbatch or max(1, min(fitting, ample))
     logit_bytes = shape.vocab_size * model.dtype.itemsize
-    return Budget(tokens, plain, usable // ((shape.layers + 2) * layer_bytes + logit_bytes))
+    with_logits = usable // ((shape.layers + 2) * layer_bytes + logit_bytes)
+    most = plain if config.recompute_activations is False else max(plain, recomputed)
+    return Budget(tokens, plain, with_logits, config.tokens_per_microbatch or most)
 
 
 def _mlp_values(shape: Architecture, config: TrainConfig) -> int:

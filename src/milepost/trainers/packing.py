@@ -37,13 +37,21 @@ IDLE = MicroBatch(
 """One row that trains nothing, for a rank that has no work but must take part in a pass."""
 
 
-def pack(traces: Sequence[Trace], budget_tokens: int) -> Iterator[MicroBatch]:
+def most_tokens(budget_tokens: int, stretched_tokens: int, shared_tokens: int) -> int:
+    """For a micro-batch that is to take one more sequence, and holds `shared_tokens` of it already.
+
+    While those are half of it, it may pass the budget: a new one would spend most of its time repeating them.
+    """
+    return max(budget_tokens, min(stretched_tokens, 2 * shared_tokens))
+
+
+def pack(traces: Sequence[Trace], budget_tokens: int, stretched_tokens: int = 0) -> Iterator[MicroBatch]:
     """Every sampled token is trained in exactly one micro-batch.
 
     A tree over the budget is split between its leaves, and the parts repeat the prefix that they share.
-    Only a single sequence that is over the budget makes a micro-batch exceed it.
+    A micro-batch exceeds `most_tokens` only if it is a single sequence.
     """
-    return lay_out(traces, _cut(traces, budget_tokens))
+    return lay_out(traces, _cut(traces, budget_tokens, stretched_tokens))
 
 
 def lay_out(traces: Sequence[Trace], cuts: Iterable[list[Span]]) -> Iterator[MicroBatch]:
@@ -60,7 +68,7 @@ def lay_out(traces: Sequence[Trace], cuts: Iterable[list[Span]]) -> Iterator[Mic
             yield _lay_out(spans, places)
 
 
-def _cut(traces: Sequence[Trace], budget_tokens: int) -> Iterator[list[Span]]:
+def _cut(traces: Sequence[Trace], budget_tokens: int, stretched_tokens: int) -> Iterator[list[Span]]:
     trees: dict[Span, list[list[Span]]] = defaultdict(list)
     for path in (leaf.path() for trace in traces for leaf in trace.leaves):
         trees[path[0]].append(path)
@@ -70,7 +78,8 @@ def _cut(traces: Sequence[Trace], budget_tokens: int) -> Iterator[list[Span]]:
     for paths in trees.values():
         tree = list(dict.fromkeys(span for path in paths for span in path))
         for piece in [tree] if _size(tree) <= budget_tokens else paths:
-            if spans and size + _size([span for span in piece if span not in spans]) > budget_tokens:
+            shared = _size([span for span in piece if span in spans])
+            if spans and size + _size(piece) - shared > most_tokens(budget_tokens, stretched_tokens, shared):
                 yield list(spans)
                 spans, size = {}, 0
             size += _size([span for span in piece if span not in spans])

@@ -29,7 +29,8 @@ class Position(NamedTuple):
     updates: int
     """Those applied so far. It is Adam's count for every weight, and the learning rate's position."""
     microbatch_tokens: int
-    """It decides the order in which gradients are summed, and so their last bits."""
+    stretched_tokens: int
+    """These two decide the order in which gradients are summed, and so their last bits."""
     dtype: torch.dtype
     """What the model computed in."""
 

@@ -48,7 +48,7 @@ class ShardedTrainer:
         )
         self.dtype = settings.dtype
         self._updates, self._snapshots = 0, itertools.count()
-        self._resumed_tokens: int | None = None
+        self._resumed: Position | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -69,7 +69,7 @@ class ShardedTrainer:
 
     @property
     def budget(self) -> Budget:
-        return self._planned_budget.resuming(self._resumed_tokens, self._config)
+        return self._planned_budget.resuming(self._resumed, self._config)
 
     @cached_property
     def _planned_budget(self) -> Budget:
@@ -97,7 +97,7 @@ class ShardedTrainer:
         self._ranks.each(Rank.release_memory)
 
     def position(self) -> Position:
-        return Position(self._updates, self.budget.tokens, self.dtype)
+        return Position(self._updates, self.budget.tokens, self.budget.stretched_tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
         if self._config.optimizer_state == "disk":
@@ -128,7 +128,7 @@ class ShardedTrainer:
 
     def restore(self, saved: SavedState) -> None:
         self._ranks.each(Rank.restore, saved)
-        self._updates, self._resumed_tokens = saved.position.updates, saved.position.microbatch_tokens
+        self._updates, self._resumed = saved.position.updates, saved.position
 
     def _run(
         self,
@@ -138,7 +138,14 @@ class ShardedTrainer:
         inputs: Mapping[str, Tensor],
     ) -> Backward:
         config, budget, split = self._config, self.budget, self._config.sequence_ranks
-        rounds = rounds_of(traces, config, self._shape, split * budget.tokens, config.ranks // split)
+        rounds = rounds_of(
+            traces,
+            config,
+            self._shape,
+            split * budget.tokens,
+            config.ranks // split,
+            split * budget.stretched_tokens,
+        )
         passes: list[list[Pass]] = [[] for _ in range(config.ranks)]
         for batches in rounds:
             # FSDP gathers in another order when it recomputes, so a round's ranks all do or none does.
