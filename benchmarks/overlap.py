@@ -5,8 +5,8 @@ import shlex
 import statistics
 import sys
 
-from benchmarks.compare import WARM_UP_STEPS, describe_machine, read_metrics, run_module
-from benchmarks.workloads import SMOLLM2, STEP_CONFIG
+from benchmarks.compare import WARM_UP_STEPS, describe_machine, read_metrics, train_here
+from benchmarks.workloads import SMOLLM2
 from milepost.config import load_config
 
 
@@ -19,11 +19,11 @@ def parse_arguments(description):
     return parser.parse_args()
 
 
-def compare_staleness(arguments, module, folder, overrides, check):
+def compare_staleness(arguments, folder, overrides, check):
     """`check(config, metrics)` says what is missing from a run, if anything is."""
 
     def measure(run, *more):
-        took = run_module(module, "train", STEP_CONFIG, f"run.dir={run}", *overrides, *more)
+        train_here(f"run.dir={run}", *overrides, *more)
         metrics, config = read_metrics(run), load_config(run / "config.toml")
         if missing := check(config, metrics):
             sys.exit(missing)
@@ -31,18 +31,18 @@ def compare_staleness(arguments, module, folder, overrides, check):
             row["logprob_gap/max"] or row["staleness/max"] > config.schedule.max_staleness for row in metrics
         ):
             sys.exit("a step has a log-probability gap, or is past the staleness limit")
-        return metrics, took - sum(row["time/step"] for row in metrics)
+        return metrics
 
     lines, baseline = [], None
     if steps := arguments.synchronous_steps:
-        metrics, start_up_s = measure(folder / "synchronous", f"run.steps={steps}")
+        metrics = measure(folder / "synchronous", f"run.steps={steps}")
         baseline = _tokens_per_second(metrics[WARM_UP_STEPS:])
-        lines.append(_describe("staleness 0", metrics[WARM_UP_STEPS:], start_up_s))
+        lines.append(_describe("staleness 0", metrics[WARM_UP_STEPS:]))
     for number, variant in enumerate(arguments.variants):
         # Every step counts: leaving out the first would credit the rest with the work done during it.
         settings = [f"run.steps={arguments.steps}", "schedule.max_staleness=4", *shlex.split(variant)]
-        metrics, start_up_s = measure(folder / str(number), *settings)
-        lines.append(_describe(f"staleness 4 {variant}".strip(), metrics, start_up_s))
+        metrics = measure(folder / str(number), *settings)
+        lines.append(_describe(f"staleness 4 {variant}".strip(), metrics))
         if baseline:
             lines.append(f"  {_tokens_per_second(metrics) / baseline:.2f}x as fast, with no episode dropped")
         print("", describe_machine(folder / str(number)), *lines, sep="\n", flush=True)
@@ -53,7 +53,7 @@ def _tokens_per_second(metrics):
     return sum(row["reply/tokens"] for row in metrics) / sum(row["time/step"] for row in metrics)
 
 
-def _describe(name, metrics, start_up_s):
+def _describe(name, metrics):
     def mean(key):
         return statistics.fmean(row[key] for row in metrics)
 
@@ -62,7 +62,7 @@ def _describe(name, metrics, start_up_s):
 
     return (
         f"{name}: {mean('time/step'):.2f} s a step (mean of {len(metrics)}), "
-        f"{_tokens_per_second(metrics):.0f} tokens/s, start-up and exit {start_up_s:.0f} s\n"
+        f"{_tokens_per_second(metrics):.0f} tokens/s\n"
         f"  {over_time('time/concurrency'):.0f} episodes at once, "
         f"rollout idle {over_time('time/rollout_idle_share'):.0%}, "
         f"trainer idle {over_time('time/trainer_idle_share'):.0%}, training {mean('time/train'):.2f} s, "

@@ -1,19 +1,15 @@
-"""What routing replay adds to the rollout of `experts`, against an engine that copies out no routes.
-
-The two take turns in one process, since a host's speed drifts by more than the difference.
-"""
+"""What routing replay adds to the rollout of `experts`, against an engine that copies out no routes."""
 
 import argparse
-import statistics
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 import milepost
 from benchmarks.compare import describe_machine
+from benchmarks.pairs import compare_in_pairs
 from benchmarks.workloads import QWEN3_30B_A3B, SMOLLM2, STEP_CONFIG, write_step_workload
 from milepost.engines.native.runner import Runner
 
@@ -31,15 +27,11 @@ def forgetful(runner, *inputs, forward=Runner._forward):
     return outputs._replace(routes=None) if runner not in recording else outputs
 
 
-def rollout_s(bench, number):
-    examples = bench.examples[number * PROMPTS :][:PROMPTS]
-    began = time.perf_counter()
-    groups = bench.sample(examples)
-    seconds = time.perf_counter() - began
+def roll_out(bench, number):
+    groups = bench.sample(bench.examples[number * PROMPTS :][:PROMPTS])
     routes = groups[0].episodes[0].trace.leaves[0].routes
     if (routes is not None and routes.itemsize == 1) != (bench is replaying):
         sys.exit("Only the run with replay should have routes, of one byte for each choice")
-    return seconds
 
 
 with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -56,16 +48,5 @@ with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
     recording = [replaying._run.fleet._engine._core._runner]
     stack.enter_context(mock.patch.object(Runner, "_forward", forgetful))
     free = opened("free", "train.replay_routing=false")
-
-    times = {replaying: [], free: []}
-    for number in range(arguments.pairs + 1):
-        for bench in list(times)[:: (-1) ** number]:
-            times[bench].append(rollout_s(bench, number))
-    with_s, without_s = (own[1:] for own in times.values())
-    shares = [one / other - 1 for one, other in zip(with_s, without_s, strict=True)]
-    low, median, high = statistics.quantiles(shares)
-    print("", describe_machine(folder / "free"), sep="\n")
-    print(
-        f"Rollout: {statistics.median(with_s):.3f} s with replay, {statistics.median(without_s):.3f} without"
-    )
-    print(f"Replay adds {median:.1%} in the median of {len(shares)} pairs (quartiles {low:.1%}, {high:.1%})")
+    compare_in_pairs("replay", roll_out, replaying, free, arguments.pairs)
+    print(describe_machine(folder / "free"))

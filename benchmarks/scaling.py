@@ -49,5 +49,6 @@ with tempfile.TemporaryDirectory() as scratch:
             f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB on the GPU; afterwards "
             f"{psutil.Process().memory_info().rss / 2**30:.1f} GiB on the host"
         )
+        print(lines[-1], flush=True)
         shutil.rmtree(run)
     print("", machine, *lines, sep="\n")

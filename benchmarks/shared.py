@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.compare import WARM_UP_STEPS, describe_machine, read_metrics, run_module
-from benchmarks.workloads import SMOLLM2, STEP_CONFIG, write_step_workload
+from benchmarks.compare import WARM_UP_STEPS, describe_machine, read_metrics, train_here
+from benchmarks.workloads import SMOLLM2, write_step_workload
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tokenizer", default=SMOLLM2, help="a hub name or folder")
@@ -20,17 +20,14 @@ with tempfile.TemporaryDirectory() as scratch:
     lines, seconds = [], []
     for share in ("true", "false"):
         run = Path(scratch, share)
-        took = run_module(
-            "milepost", "train", STEP_CONFIG, f"run.dir={run}", *overrides, f"train.share_prefixes={share}"
-        )
+        train_here(f"run.dir={run}", *overrides, f"train.share_prefixes={share}")
         metrics = read_metrics(run)
         if any(row["logprob_gap/max"] != 0.0 for row in metrics):
             sys.exit("a step has a log-probability gap")
         seconds.append(statistics.median(row["time/train"] for row in metrics[WARM_UP_STEPS:]))
         first, tokens = metrics[0], sum(row["logprob_gap/tokens"] for row in metrics)
         lines.append(
-            f"share_prefixes={share}: {seconds[-1]:.2f} s (median of {len(metrics) - WARM_UP_STEPS}), "
-            f"start-up and exit {took - sum(row['time/step'] for row in metrics):.0f} s\n"
+            f"share_prefixes={share}: {seconds[-1]:.2f} s (median of {len(metrics) - WARM_UP_STEPS})\n"
             f"  step 1: {first['train/computed_tokens']} computed, grad_norm {first['grad_norm']:.5g}\n"
             f"  logprob_gap/max 0.0 over {tokens} tokens"
         )

@@ -4,14 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.compare import compare, median_of, run_module
+from benchmarks.compare import compare, median_of
 from benchmarks.floors import describe_floor, step_floor
 from benchmarks.workloads import QWEN3_0_6B, SMOLLM2, STEP_CONFIG, write_step_workload
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tokenizer", default=SMOLLM2, help="a hub name or folder")
 parser.add_argument("--peer-steps", type=int, default=5, help="0 leaves TRL out")
-parser.add_argument("--inexact", action="store_true", help="also run without exact log-probabilities")
 arguments = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -19,14 +18,6 @@ with tempfile.TemporaryDirectory() as scratch:
     overrides = write_step_workload(folder, arguments.tokenizer, prompts=512)
     peers = {"TRL": ["--sequences-per-microbatch=16"]}
     compare(STEP_CONFIG, overrides, folder, arguments.peer_steps, peers)
-    step_s = median_of(folder / "run", "time/step")
-    print(describe_floor(step_s, sum(step_floor(QWEN3_0_6B, 32, 8, 512, 256))))
-    if arguments.inexact:
-        inexact = folder / "inexact"
-        run_module(
-            "milepost", "train", STEP_CONFIG, *overrides, f"run.dir={inexact}", "model.exact_logprobs=false"
-        )
-        inexact_s = median_of(inexact, "time/step")
-        print(
-            f"Inexact: {inexact_s:.3f} s against {step_s:.3f}. Exactness costs {step_s / inexact_s - 1:.1%}"
-        )
+    print(
+        describe_floor(median_of(folder / "run", "time/step"), sum(step_floor(QWEN3_0_6B, 32, 8, 512, 256)))
+    )

@@ -20,4 +20,4 @@ arguments = parse_arguments(__doc__)
 with tempfile.TemporaryDirectory() as scratch:
     overrides = write_step_workload(Path(scratch), arguments.tokenizer, prompts=1024)
     overrides += agent_overrides("slow_tools", turn_tokens=64, context_tokens=1024)
-    compare_staleness(arguments, "milepost", Path(scratch), overrides, check)
+    compare_staleness(arguments, Path(scratch), overrides, check)
