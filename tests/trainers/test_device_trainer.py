@@ -152,9 +152,9 @@ def test_the_micro_batch_follows_free_memory_and_recomputes_rather_than_become_t
     assert large == pytest.approx(2 * small, abs=1)
     assert budget(20).tokens > 4 * small == 4 * budget(20).tokens_without_recomputation
     ample = budget(10**4)
-    assert (
-        ample.tokens < ample.tokens_with_logits < ample.tokens_without_recomputation < ample.stretched_tokens
-    )
+    assert ample.tokens < ample.tokens_with_logits < ample.tokens_without_recomputation
+    assert ample.stretched_tokens == 16 * ample.tokens
+    assert budget(20, recompute_activations=False).stretched_tokens == small
     assert budget(10**4, tokens_per_microbatch=64).stretched_tokens == 64
 
 

@@ -14,6 +14,8 @@ _USABLE_SHARE = 0.8
 """Allocators waste the rest."""
 _AMPLE_TOKENS = {"cuda": 16384, "cpu": 2048}
 """Larger micro-batches take more memory for next to no speed."""
+_MOST_STRETCH = 16
+"""Times the ample size. Where memory has room for that, how much more it has then decides nothing."""
 _GENERAL_SHRINKAGE = 4
 """Under a mask, attention costs the square of all rows, whichever of them see each other."""
 _SCANT_TOKENS = 2048
@@ -144,7 +146,9 @@ def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: boo
     logit_bytes = shape.vocab_size * model.dtype.itemsize
     with_logits = usable // ((shape.layers + 2) * layer_bytes + logit_bytes)
     most = plain if config.recompute_activations is False else max(plain, recomputed)
-    return Budget(tokens, plain, with_logits, config.tokens_per_microbatch or most)
+    return Budget(
+        tokens, plain, with_logits, config.tokens_per_microbatch or min(most, _MOST_STRETCH * ample)
+    )
 
 
 def _mlp_values(shape: Architecture, config: TrainConfig) -> int:
