@@ -11,6 +11,7 @@ from milepost.schedule import learner
 from milepost.schedule.learner import Learner
 from milepost.schedule.ledger import Batch
 from milepost.trace import Episode, Example, Group, Score, Span, Trace, Usage
+from milepost.trainers import memory
 from tests.support.models import make_trainer, sampled_span
 
 NAMES = itertools.count()
@@ -155,3 +156,11 @@ def test_a_later_update_is_scored_ahead_only_if_its_start_is_not_known(tiny, is_
     trainer, algorithm = watched_trainer(tiny, passes), Algorithm(AlgorithmConfig(), 8)
     Learner(trainer, algorithm, 2, is_exact=is_exact).learn(groups, version=version)
     assert passes == [(2, "forward")] * forwards + [(2, True)] * 2
+
+
+def test_a_prompt_over_the_budget_is_computed_once_unless_the_budget_was_set(tiny, monkeypatch):
+    monkeypatch.setitem(memory._AMPLE_TOKENS, "cpu", 2)
+    groups = [group((1.0, [1]), (0.0, [2]))]
+    stretched, cut = learn(tiny, groups)[1], learn(tiny, groups, tokens_per_microbatch=2)[1]
+    assert (stretched["train/computed_tokens"], cut["train/computed_tokens"]) == (4, 3 + 4)
+    assert stretched["grad_norm"] == pytest.approx(cut["grad_norm"], rel=1e-5)

@@ -28,16 +28,8 @@ class _AddNorm(torch.autograd.Function):
         ctx: Any, update: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         normed, total = torch.empty_like(update), torch.empty_like(update)
-        _forward[(len(update),)](
-            update,
-            residual,
-            weight,
-            normed,
-            total,
-            eps,
-            **_launch_options(len(weight)),
-            **early_launch(update.device),
-        )
+        options = _launch_options(len(weight)) | early_launch(update.device)
+        _forward[(len(update),)](update, residual, weight, normed, total, eps, **options)
         ctx.save_for_backward(total, weight)
         ctx.eps = eps
         return normed, total
@@ -57,16 +49,9 @@ class _AddNorm(torch.autograd.Function):
 
 @triton.jit
 def _forward(
-    update,
-    residual,
-    weight,
-    normed,
-    total,
-    eps,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-):
+    update, residual, weight, normed, total, eps,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
     await_turn(EARLY)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
