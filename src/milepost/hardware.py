@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from milepost.accelerators import gpu_of
 from milepost.config import ModelConfig
 from milepost.errors import InputError, RunError
 
@@ -23,16 +24,31 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def choose_device(config: ModelConfig) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise InputError('model.device is "cuda", but PyTorch sees no GPU. Set it to "cpu" or "auto".')
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise InputError(
-            f"The kernels need an Ampere GPU or a later one, and this is a {torch.cuda.get_device_name()}. "
-            'Set model.device to "cpu".'
-        )
-    return torch.device("cuda", torch.cuda.current_device())
+    gpu = _current_gpu() if config.device != "cpu" else None
+    if gpu and gpu_of(gpu).runs_kernels:
+        return gpu
+    if config.device == "cuda":
+        fault = _too_old(gpu) if gpu else "PyTorch sees no GPU"
+        raise InputError(f'model.device is "cuda", but {fault}. Set it to "cpu" or "auto".')
+    return torch.device("cpu")
+
+
+def describe_limits(config: ModelConfig) -> str | None:
+    """What this machine's GPU cannot do, and the run therefore goes without."""
+    if not (gpu := _current_gpu() if config.device != "cpu" else None):
+        return None
+    if not (found := gpu_of(gpu)).runs_kernels:
+        return f"The GPU is not used, because {_too_old(gpu)}."
+    lacks = found.lacks()
+    return f"Turned off on the {found.name}, which lacks them: {', '.join(lacks)}." if lacks else None
+
+
+def _current_gpu() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def _too_old(gpu: torch.device) -> str:
+    return f"the kernels need an Ampere GPU or a later one, and this is a {gpu_of(gpu).name}"
 
 
 def make_current(device: torch.device) -> None:
@@ -55,7 +71,7 @@ def has_bf16(device_type: str) -> bool:
 def describe(device: torch.device, dtype: torch.dtype) -> str:
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)} in {precision}"
+        return f"{gpu_of(device).name} in {precision}"
     threads = torch.get_num_threads()
     return f"{threads} CPU thread{'s' * (threads > 1)} in {precision}"
 
@@ -95,6 +111,6 @@ def explaining_out_of_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise RunError(
             "The GPU ran out of memory. Lower train.tokens_per_microbatch, rollout.kv_cache_tokens or "
-            "rollout.max_running_requests, or set train.recompute_activations = true, or "
-            f'train.optimizer_state to "host" or "disk".\n{error}'
+            "rollout.max_running_requests. These save memory too: train.recompute_activations = true, "
+            f'rollout.take_turns = true, and train.optimizer_state = "host" or "disk".\n{error}'
         ) from error

@@ -28,14 +28,16 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
     hardware_here = hardware.describe(layout.device, layout.dtype) if layout.trainer_is_here else None
     ranks = f"{len(layout.trainer)} trainer ranks on {_places(layout.trainer)}"
     engines = f"Engine processes: {len(site.slots)} on {_places(site.slots)}"
+    is_ours = not layout.cluster and config.rollout.backend == "native"
     lines = [
         f"Training {config.model.path} on {data}.",
         f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
+        not layout.cluster and hardware.describe_limits(config.model),
         describe_recipe(config.algorithm, config.train.updates_per_step),
         config.is_supervised and _describe_unread([inputs.datasets[file] for file in config.training_files]),
         config.distill and _describe_distillation(config.distill),
         describe_path(inputs.architecture),
-        describe_quantisation(inputs.architecture),
+        describe_quantisation(inputs.architecture, layout.device if is_ours else None),
         describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
         site.transport
         and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}.",

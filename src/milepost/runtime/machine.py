@@ -8,8 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from milepost import hardware
-from milepost.runtime import cuda_driver
+from milepost import accelerators, hardware
 from milepost.runtime.disks import Disk, disk_under
 from milepost.runtime.local import LocalProcess, python_command
 from milepost.runtime.workers import LOOPBACK, Launch, Place
@@ -21,9 +20,7 @@ class Machine:
     def __init__(self, address: str = LOOPBACK, own_gpu: int | None = None) -> None:
         """Workers listen on `address`, and on no other. This process itself computes on `own_gpu`."""
         self._own_gpu = own_gpu
-        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = [name.strip() for name in visible.split(",")] if visible else list(map(str, range(count)))
-        self.place = Place(address, tuple(names[:count]))
+        self.place = Place(address, accelerators.visible_gpus())
         self.threads = torch.get_num_threads()
 
     def free_bytes(self, gpu: int | None) -> int:
@@ -31,7 +28,7 @@ class Machine:
             return hardware.free_bytes(torch.device("cpu"))
         if gpu == self._own_gpu:
             return hardware.free_bytes(torch.device("cuda", gpu))
-        return cuda_driver.free_bytes(gpu)
+        return accelerators.free_bytes_of_another(gpu)
 
     def has(self, path: Path) -> bool:
         return path.exists()
@@ -58,7 +55,7 @@ class LocalWorker:
                 python_command(f"from {module} import {function}; {function}({fd}, {launch.settings!a})"),
                 kept_fds=[fd],
                 environment={
-                    "CUDA_VISIBLE_DEVICES": ",".join(place.gpus),
+                    **accelerators.showing(place.gpus),
                     **_interface_for_gloo(place.address),
                     **launch.environment,
                 },

@@ -10,16 +10,12 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from milepost.accelerators import cuda_driver, has_cuda_ipc
 from milepost.errors import RunError
-from milepost.runtime import cuda_driver
 from milepost.weights.parcels.message import GpuAddress
 
 _PAGE_BYTES = 2 * 2**20
 """The driver shares whole pages, and puts other allocations in what is left of one."""
-
-
-def has_cuda_ipc() -> bool:
-    return torch.version.cuda is not None and torch.cuda.is_available() and cuda_driver.has_driver()
 
 
 class GpuBuffer:
