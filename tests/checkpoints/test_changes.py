@@ -16,7 +16,7 @@ FREE = {
     "rollout": "backend take_turns engines gpus engine_timeout_s max_running_requests kv_cache_tokens",
     "schedule": "max_refused_groups",
     "train": "ranks replicas sequence_ranks gpus rank_timeout_s tokens_per_microbatch recompute_activations "
-    "share_prefixes expert_ranks optimizer_state scratch_dir",
+    "share_prefixes expert_ranks optimizer_state paused_state scratch_dir",
     "weights": "transport bucket_mib dir",
     "sglang": "command args urls router_command",
     "cluster": "address wait_s",
@@ -25,7 +25,7 @@ FREE = {
 }
 FIXED = {
     "run": "seed",
-    "model": "path precision keep_bf16 exact_logprobs trust_remote_code image_args",
+    "model": "path precision keep_bf16 fp8_gradients exact_logprobs trust_remote_code image_args",
     "data": "path prompt_key label_key image_key chat_template chat_template_args",
     "task": "reward group_reward agent source max_turns max_episode_tokens on_limit limit_penalty",
     "rollout": "precision prompts_per_step samples_per_prompt max_new_tokens max_context_tokens temperature "

@@ -376,9 +376,9 @@ def test_sleep_gives_the_driver_its_memory_back_every_time(tiny):
     before = drawn(generate(engine, requests))
     for _ in range(3):
         assert engine._core._runner._graphs
-        free_awake = torch.cuda.mem_get_info()[0]
+        awake = torch.cuda.memory_reserved()  # The driver's own count moves with other processes.
         asyncio.run(engine.sleep())
-        assert torch.cuda.mem_get_info()[0] - free_awake >= cache_bytes
+        assert awake - torch.cuda.memory_reserved() >= cache_bytes
         reserved.append(torch.cuda.memory_reserved())
         asyncio.run(engine.wake())
         assert drawn(generate(engine, requests)) == before

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from milepost.accelerators import gpu_of
 from milepost.kernels import Cache, Heads, Segments, starts_of
 from milepost.kernels.experts import Dispatch, collect, spread
 from milepost.kernels.plain import KERNELS as PLAIN
@@ -42,7 +43,7 @@ def assert_same_function(function, dtype, *shapes):
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 40, 128), (700, 296, 72)])
 def test_every_product_tile(dtype, rows, columns, depth):
     x, weight = torch.randn(rows, depth).to(DEVICE, dtype), torch.randn(columns, depth).to(DEVICE, dtype)
-    has_bulk = DEVICE.type == "cpu" or (dtype == torch.bfloat16 and gpu.limits.is_hopper_or_later(DEVICE))
+    has_bulk = DEVICE.type == "cpu" or (dtype == torch.bfloat16 and gpu_of(DEVICE).has_hopper_instructions)
     for tile in gpu.product.TILES[dtype] + gpu.product.BULK_TILES * has_bulk:
         assert (
             relative_error(gpu.product.multiply(tile, x, weight), x.double() @ weight.double().T)
@@ -97,7 +98,8 @@ def test_grouped_products_and_their_gradients(dtype, counts):
     for tile in gpu.product.TILES[dtype]:
         assert_close(gpu.grouped.multiply(tile, *(t.to(DEVICE) for t in (x, weights, sizes))), expected)
     for kernels, device in [(TRITON, DEVICE), (PLAIN, CPU)]:
-        grads = kernels.grouped_gradients(*(tensor.to(device) for tensor in (grad, x, weights, sizes)))
+        g, inputs, w, runs = (tensor.to(device) for tensor in (grad, x, weights, sizes))
+        grads = kernels.grouped_input_gradient(g, w, runs), kernels.grouped_weight_gradients(g, inputs, runs)
         for pair in zip(grads, expected_grads, strict=True):
             assert_close(*pair)
 

@@ -13,7 +13,7 @@ from milepost import InputError
 from milepost.checkpoints import export_run
 from milepost.cli import app
 from milepost.config import load_config
-from milepost.models.quantisation.formats import FORMATS
+from milepost.kernels.formats import FORMATS
 from tests.support.models import largest_gap, load_decoder, load_reference, save_model
 from tests.support.quantised import reference_rounding
 from tests.support.runs import PROMPTS, Finished, same_weights, two_ranks, write_lines
@@ -31,11 +31,18 @@ def test_int4_is_exact_and_its_reference_is_quantised_too(int4):
     assert int4.column("kl")[0] == 0 < int4.column("kl")[2]
 
 
-@pytest.mark.parametrize("name", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_mixture_is_exact_end_to_end(train, tiny_mixture, name, device):
     train(
         f"model.path={tiny_mixture}", f"model.precision={name}", f"model.device={device.type}"
     ).assert_exact()
+
+
+def test_fp8_gradients_change_the_update_a_little_and_stay_exact(train, device):
+    settings = ["model.precision=fp8", f"model.device={device.type}"]
+    usual, run = train(*settings, "run.steps=1"), train(*settings, "model.fp8_gradients=true")
+    run.assert_exact()
+    assert 0 < abs(run.column("grad_norm")[0] / usual.column("grad_norm")[0] - 1) < 0.05
 
 
 def test_the_gap_of_rollout_alone_is_measured_and_corrected(train, capsys):
@@ -48,6 +55,7 @@ def test_the_gap_of_rollout_alone_is_measured_and_corrected(train, capsys):
     assert run.column("grad_norm")[0] != uncorrected.column("grad_norm")[0]
     shown = capsys.readouterr()
     assert "The engines alone compute" in shown.out
+    assert "unpacked for each product" in " ".join(shown.out.split())
     assert "should be equal" not in shown.err
 
 
@@ -94,7 +102,7 @@ def test_an_export_holds_the_engines_tensors_and_others_read_them(train, tmp_pat
     theirs = load_reference(tmp_path / "out", dtype=torch.bfloat16)
     theirs(torch.tensor([[2]]))  # It unpacks them for its first pass.
     down = engine.layers[1].mlp.down
-    ours = down.quantised(torch.zeros(1, 96).bfloat16(), down.weight, lambda _, weight: weight)
+    ours = engine.kernels.unpack(down.quantised.matrices(down.weight), torch.bfloat16)[0]
     torch.testing.assert_close(theirs.model.layers[1].mlp.down_proj.weight, ours, rtol=2**-7, atol=0)
 
 
@@ -140,9 +148,10 @@ def test_an_evaluation_by_itself_measures_the_quantised_model(train, config, tmp
     [
         (["model.precision=fp8", "rollout.precision=int4"], "Set one of the two"),
         (["model.precision=int4", "lora.rank=4"], "Set rollout.precision in its place"),
+        (["rollout.precision=fp8", "model.fp8_gradients=true"], 'needs model.precision = "fp8"'),
         (["rollout.precision=fp8", "algorithm.name=sft"], "samples nothing"),
-        (["rollout.precision=fp8", "rollout.backend=sglang"], "rollout.precision is a low precision"),
-        (["model.precision=int4", "rollout.backend=sglang"], "model.precision is a low precision"),
+        (["rollout.precision=mxfp8", "rollout.backend=sglang"], 'rollout.precision is "mxfp8".*Use "fp8"'),
+        (["model.precision=int4", "rollout.backend=sglang"], 'model.precision is "int4".*Use "fp8"'),
     ],
 )
 def test_settings_that_do_not_go_together(config, overrides, message):

@@ -40,6 +40,7 @@ _MAY_CHANGE = (
     "train.gpus",
     "train.rank_timeout_s",
     "train.optimizer_state",
+    "train.paused_state",
     "train.scratch_dir",
     "train.tokens_per_microbatch",
     "train.recompute_activations",

@@ -11,10 +11,10 @@ from torch import Tensor
 from milepost.checkpoints.checkpoint import Checkpoint
 from milepost.config import ModelConfig, RolloutConfig
 from milepost.errors import InputError
+from milepost.kernels.formats import Fp8
 from milepost.models import Pretrained
 from milepost.models.architecture import dtype_of
-from milepost.models.quantisation.checkpoints import section_of
-from milepost.models.quantisation.formats import Fp8
+from milepost.models.quantisation.checkpoints import section_for
 from milepost.models.quantisation.plan import Quantisation
 from milepost.models.quantisation.selection import quantised
 from milepost.models.shard_files import write_weights
@@ -78,12 +78,8 @@ class SavedPacked(NamedTuple):
             **self.untrained,
             **dict(self.plan.pack(self.weights.items(), self.dtype, torch.device("cpu"))),
         }
-        matrices = [
-            name for name in (*plain, *self.untrained) if tensors[name].ndim == 2 and name != _EMBEDDING
-        ]
-        unquantised = sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices)})
         # The run's own files already list its stop tokens.
-        self.pretrained.write_description((), self.dtype, folder, section_of(self.plan.format, unquantised))
+        self.pretrained.write_description((), self.dtype, folder, section_for(tensors))
         write_weights(tensors, {name: dtype_of(name, self.dtype) for name in plain}, folder)
 
 

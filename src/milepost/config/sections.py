@@ -45,6 +45,8 @@ class ModelConfig(Section):
     hardware has it. Master weights are fp32."""
     keep_bf16: Annotated[tuple[Name, ...], Converted] = ()
     """Parts of names, such as `layers.0` or `down_proj`, whose matrices a low precision leaves alone."""
+    fp8_gradients: bool = False
+    """With `precision = "fp8"`, the backward pass multiplies in FP8 too."""
     exact_logprobs: bool = True
     """Make sampled and trained log-probabilities bit-equal, and samples independent of their batch."""
     trust_remote_code: bool = False
@@ -55,6 +57,12 @@ class ModelConfig(Section):
     @property
     def is_quantised(self) -> bool:
         return self.precision in get_args(LowPrecision)
+
+    @model_validator(mode="after")
+    def _gradients_have_an_effect(self) -> Self:
+        if self.fp8_gradients and self.precision != "fp8":
+            raise ValueError('model.fp8_gradients needs model.precision = "fp8". Set that, or remove it')
+        return self
 
 
 class DataConfig(Section):
@@ -250,8 +258,10 @@ class TrainConfig(Section):
     """Where the master weights and AdamW's moments lie between updates. The results are the same."""
     optimizer_moments: Literal["fp32", "bf16"] = "fp32"
     """What the moments are stored in. `bf16` halves them, and rounds them stochastically."""
+    paused_state: Literal["device", "host", "disk"] = "device"
+    """With `rollout.take_turns`, where the trainer's weights and optimizer wait while the engines work."""
     scratch_dir: Location | None = None
-    """For `optimizer_state = "disk"`, a folder on a local disk. Unless given, `scratch/` in `run.dir`."""
+    """For state on `disk`, a folder on a local disk. Unless given, `scratch/` in `run.dir`."""
     updates_per_step: int = Field(default=1, ge=1)
     """Optimizer updates in a step, each on its share of the groups. Clipping acts from the second."""
     tokens_per_microbatch: int | None = Field(default=None, ge=1)
@@ -286,10 +296,10 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _scratch_is_used(self) -> Self:
-        if self.scratch_dir and self.optimizer_state != "disk":
+        if self.scratch_dir and "disk" not in (self.optimizer_state, self.paused_state):
             raise ValueError(
-                f'train.scratch_dir has no effect, since train.optimizer_state is "{self.optimizer_state}". '
-                'Remove it, or set that to "disk"'
+                "train.scratch_dir has no effect, since nothing lies on disk. "
+                'Remove it, or set train.optimizer_state or train.paused_state to "disk"'
             )
         return self
 
@@ -300,7 +310,7 @@ class WeightsConfig(Section):
     bucket_mib: int = Field(default=512, ge=1)
     """`broadcast` and `p2p` hold this much of the weights in flight, or one tensor if that is larger."""
     dir: Location | None = None
-    """This run's own folder for `disk` and `disk-delta`. Unless given, `weights/` in `run.dir`."""
+    """This run's own folder for `disk`, `disk-delta` and FP8 on SGLang, or else `weights/` in `run.dir`."""
 
 
 class ClusterConfig(Section):

@@ -198,6 +198,11 @@ class Config(Section):
                 "rollout.take_turns stops rollout while the trainer works, and schedule.max_staleness is "
                 "there to overlap them. Set one of the two"
             )
+        if self.train.paused_state != "device" and not self.rollout.take_turns:
+            raise ValueError(
+                "train.paused_state has no effect, since the trainer pauses only under rollout.take_turns. "
+                "Set that to true, or remove it"
+            )
         return self
 
     @model_validator(mode="after")
@@ -220,12 +225,10 @@ class Config(Section):
             )
         if rollout.precision and self.is_supervised:
             raise ValueError('rollout.precision has no effect under "sft", which samples nothing. Remove it')
-        if (model.is_quantised or rollout.precision) and rollout.backend == "sglang":
-            raise ValueError(
-                f"{'rollout' if rollout.precision else 'model'}.precision is a low precision, in which "
-                "Milepost cannot prove what an SGLang server holds. "
-                'Remove it, or set rollout.backend to "native"'
-            )
+        if rollout.backend == "sglang" and rollout.precision:
+            self.sglang.check_precision("rollout.precision", rollout.precision)
+        if rollout.backend == "sglang" and model.is_quantised:
+            self.sglang.check_precision("model.precision", model.precision)
         return self
 
     @model_validator(mode="after")

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from milepost.kernels.products import SeenAs, as_it_is
 from milepost.kernels.protocol import Kernels
 
 
@@ -39,10 +38,8 @@ def spread(x: Tensor, dispatch: Dispatch, kernels: Kernels) -> Tensor:
     return result
 
 
-def grouped_linear(
-    x: Tensor, weights: Tensor, counts: Tensor, kernels: Kernels, seen_as: SeenAs = as_it_is
-) -> Tensor:
-    result: Tensor = _GroupedLinear.apply(x, weights, counts, kernels, seen_as)
+def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor, kernels: Kernels) -> Tensor:
+    result: Tensor = _GroupedLinear.apply(x, weights, counts, kernels)
     return result
 
 
@@ -67,18 +64,16 @@ class _Spread(torch.autograd.Function):
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, kernels: Kernels, seen_as: SeenAs
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, kernels: Kernels) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights, counts)
-        ctx.kernels, ctx.seen_as = kernels, seen_as
-        return kernels.grouped_product(x, seen_as(weights), counts)
+        ctx.kernels = kernels
+        return kernels.grouped_product(x, weights, counts)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x, weights, counts = ctx.saved_tensors
-        x_grad, weight_grads = ctx.kernels.grouped_gradients(grad, x, ctx.seen_as(weights), counts)
-        return x_grad, weight_grads, None, None, None
+        weight_grads = None if x is None else ctx.kernels.grouped_weight_gradients(grad, x, counts)
+        return ctx.kernels.grouped_input_gradient(grad, weights, counts), weight_grads, None, None
 
 
 class _Collect(torch.autograd.Function):

@@ -9,16 +9,7 @@ from torch import Tensor
 from milepost.hardware import has_bf16
 
 Tile = TypeVar("Tile")
-SeenAs = Callable[[Tensor], Tensor]
-"""From a weight to the values that a product takes for it. Its gradient is theirs.
-
-The backward pass calls it again, so that no second copy of a model's weights is held in between.
-"""
 _DISTINCT_PROBE_ROWS = 509
-
-
-def as_it_is(weight: Tensor) -> Tensor:
-    return weight
 
 
 def fast_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -41,31 +32,26 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if has_bf16(x.device.type) else torch.float32
 
 
-def linear(
-    x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor], seen_as: SeenAs = as_it_is
-) -> Tensor:
-    """`product(x, seen_as(weight))`, with gradients."""
+def linear(x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`product(x, weight)`, with gradients."""
     if not torch.is_grad_enabled():
-        return product(x, seen_as(weight))
-    result: Tensor = _Linear.apply(x, weight, product, seen_as)
+        return product(x, weight)
+    result: Tensor = _Linear.apply(x, weight, product)
     return result
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor], seen_as: SeenAs
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.seen_as = seen_as
-        return product(x, seen_as(weight))
+        return product(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
         grad = grad.to(weight.dtype)
-        x_grad = fast_product(grad, ctx.seen_as(weight).T) if ctx.needs_input_grad[0] else None
-        return x_grad, None if x is None else fast_product(grad.T, x.T), None, None
+        x_grad = fast_product(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return x_grad, None if x is None else fast_product(grad.T, x.T), None
 
 
 def agreeing_tiles(

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from milepost.kernels.formats import Format, PackedMatrices
 from milepost.trace import Ints
 
 
@@ -104,8 +105,22 @@ class Kernels:
     grouped_product: Callable[[Tensor, Tensor, Tensor], Tensor]
     """(x, `[experts, outputs, inputs]` weights, each expert's count of rows) to each run's product."""
 
-    grouped_gradients: Callable[[Tensor, Tensor | None, Tensor, Tensor], tuple[Tensor, Tensor | None]]
-    """(the result's gradient, x, weights, counts) to those of x and, if x is given, of the weights."""
+    grouped_input_gradient: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """(the result's gradient, weights, counts) to that of x."""
+
+    grouped_weight_gradients: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """(the result's gradient, x, counts) to those of the weights."""
+
+    pack: Callable[[Format, Tensor, tuple[int, ...]], PackedMatrices]
+    """(format, values, heights) to the bits of `Format.pack`."""
+
+    unpack: Callable[[PackedMatrices, torch.dtype], Tensor]
+
+    direct_product: Callable[[Tensor, PackedMatrices, Tensor | None], Tensor | None]
+    """(x, matrices, counts) to `milepost.kernels.quantised.packed_product`, or None if that must unpack."""
+
+    has_instructions: Callable[[Format, tuple[int, int, int], torch.device], bool]
+    """Whether the device multiplies the codes themselves, of `[copies, rows, columns]` weights."""
 
     weighted_sums: Callable[[Tensor, Tensor, Tensor], Tensor]
     """(terms, `[rows, chosen]` places, fp32 shares) to each row's sum of `terms[place] * share`."""

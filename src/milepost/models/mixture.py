@@ -44,7 +44,7 @@ class Experts(nn.Module):
             x: Tensor, weights: Tensor, rows: int, quantised: Quantised, low_rank: LowRank | None
         ) -> Tensor:
             weights = weights.view(-1, rows, weights.shape[-1])
-            result: Tensor = quantised(x, weights, multiply) if quantised else multiply(x, weights)
+            result: Tensor = quantised(x, weights, counts) if quantised else multiply(x, weights)
             return low_rank(x, result, multiply) if low_rank else result
 
         gate_up = through(x, self.gate_up, 2 * size, self.gate_up_quantised, self.gate_up_low_rank)
@@ -72,8 +72,8 @@ class Experts(nn.Module):
 
     def quantise(self, plan: Quantisation, packs: bool, layer: str) -> None:
         gate_up, down = self.stacks(layer)
-        self.gate_up, self.gate_up_quantised = quantise(self.gate_up, gate_up, plan, packs)
-        self.down, self.down_quantised = quantise(self.down, down, plan, packs)
+        self.gate_up, self.gate_up_quantised = quantise(self.gate_up, gate_up, plan, packs, self.kernels)
+        self.down, self.down_quantised = quantise(self.down, down, plan, packs, self.kernels)
 
     def named_parts(self, layer: str) -> dict[str, Part]:
         names, size, hidden = self.shape.names, self.shape.expert_size, self.hidden

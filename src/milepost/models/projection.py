@@ -27,7 +27,7 @@ class Projection(nn.Module):
     def __init__(self, inputs: int, outputs: dict[str, int], bias: bool, kernels: Kernels, new: New) -> None:
         super().__init__()
         self.inputs, self.outputs = inputs, outputs
-        self._multiply = partial(linear, product=kernels.product)
+        self._kernels, self._multiply = kernels, partial(linear, product=kernels.product)
         self.weight = new(sum(outputs.values()), inputs)
         self.bias = new(sum(outputs.values())) if bias else None
         self.low_rank: LowRank | None = None
@@ -35,7 +35,7 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, multiply = self.weight, self._multiply
-        result: Tensor = self.quantised(x, weight, multiply) if self.quantised else multiply(x, weight)
+        result: Tensor = self.quantised(x, weight) if self.quantised else multiply(x, weight)
         if self.bias is not None:
             result = result + self.bias
         return self.low_rank(x, result, multiply) if self.low_rank else result
@@ -49,7 +49,7 @@ class Projection(nn.Module):
         return [Stack((modules,), tuple(self.outputs.values()), self.inputs)]
 
     def quantise(self, plan: Quantisation, packs: bool, layer: str) -> None:
-        self.weight, self.quantised = quantise(self.weight, self.stacks(layer)[0], plan, packs)
+        self.weight, self.quantised = quantise(self.weight, self.stacks(layer)[0], plan, packs, self._kernels)
 
     def named_parts(self, layer: str) -> dict[str, Part]:
         edges = list(pairwise(accumulate(self.outputs.values(), initial=0)))

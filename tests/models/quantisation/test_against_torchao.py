@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from milepost.models.quantisation.formats import FORMATS
+from milepost.kernels.formats import FORMATS
 from tests.support.quantised import same_bits, spread_values
 
 pytestmark = pytest.mark.environment("torchao")

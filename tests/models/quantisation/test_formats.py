@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from milepost.models.quantisation.elements import from_e2m1, to_e2m1
-from milepost.models.quantisation.formats import FORMATS
+from milepost.kernels.elements import from_e2m1, to_e2m1
+from milepost.kernels.formats import FORMATS
 from tests.support.quantised import reference_rounding, same_bits, spread_values
 
 every_format = pytest.mark.parametrize("name", FORMATS)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from milepost import InputError
-from milepost.models.quantisation.formats import FORMATS
+from milepost.kernels.formats import FORMATS
 from tests.support.models import (
     CPU,
     all_logits,
@@ -97,7 +97,7 @@ def test_experts_gradients_are_those_of_their_rounded_weights(tiny_mixture):
 def test_runs_of_experts_and_tokens_give_the_bits_of_the_whole(glm, monkeypatch):
     model = load_decoder(glm, precision="nvfp4")
     whole = all_logits(model, TOKENS)
-    monkeypatch.setattr("milepost.models.quantisation.layers.VALUES_AT_A_TIME", 1000)
+    monkeypatch.setattr("milepost.kernels.plain.quantised.VALUES_AT_A_TIME", 1000)
     assert torch.equal(all_logits(model, TOKENS), whole)
     assert torch.equal(all_logits(model.for_engine(), TOKENS), whole)
 

@@ -77,6 +77,8 @@ class Runner:
 
     def release(self) -> None:
         """Gives the cache back, with the graphs that know its address. No pass may be under way."""
+        if (storage := self._cache.untyped_storage()).resizable():
+            storage.resize_(0)  # The traceback of a pass that failed would still hold it.
         del self._cache, self._slots
         self._graphs.clear()
         self._missed_sizes.clear()

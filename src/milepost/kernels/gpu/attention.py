@@ -9,6 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
+from milepost.accelerators import gpu_of
 from milepost.hardware import staged, upload
 from milepost.kernels.gpu import attention_kernels
 from milepost.kernels.gpu.attention_tiles import (
@@ -23,7 +24,6 @@ from milepost.kernels.gpu.attention_tiles import (
     tile_size,
 )
 from milepost.kernels.gpu.launching import early_launch
-from milepost.kernels.gpu.limits import processors, shared_memory_bytes
 from milepost.kernels.protocol import Heads, Segments
 
 _NO_WINDOW = 2**30
@@ -72,7 +72,8 @@ class TiledAttention:
         self._lone_tiles, self._wide_start = len(tiles.lone), 1 + tiles.lone.size
         self._wide_programs, room = len(tiles.wide) * heads.key_heads, tiles.wide.size
         if self._lone_tiles:  # Replanned, they may need wide tiles instead.
-            self._wide_programs = max(self._wide_programs, _WIDE_PROGRAMS_PER_PROCESSOR * processors(device))
+            filling = _WIDE_PROGRAMS_PER_PROCESSOR * gpu_of(device).processors
+            self._wide_programs = max(self._wide_programs, filling)
             room += (MOST_PARTS + self._lone_tiles) * tile_size(tokens)
         self._plan = torch.empty(
             self._wide_start + room + len(segments.table), dtype=torch.int32, device=device
@@ -148,7 +149,7 @@ class TiledAttention:
         key_heads, group, dim, dtype = self._heads
         lanes = max(16, triton.next_power_of_2(dim))
         # It prefetches only what fits: a stage holds keys and values, and the tile twice its own rows.
-        fitting_rows = shared_memory_bytes(queries.device) // (2 * lanes * dtype.itemsize)
+        fitting_rows = gpu_of(queries.device).shared_memory_bytes // (2 * lanes * dtype.itemsize)
         return {
             "query_stride": queries.stride(0),
             "slot_stride": keys_values.stride(0),

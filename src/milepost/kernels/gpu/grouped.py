@@ -1,8 +1,4 @@
-"""Products of runs of rows with their own experts, summed as `product` sums.
-
-The grid has room for any division of the rows, and each program finds its own run. The host never learns
-the counts, so a CUDA graph can hold the launch.
-"""
+"""Products of runs of rows with their own experts, summed as `product` sums."""
 
 import functools
 
@@ -12,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from milepost.kernels.gpu.launching import await_turn, early_launch
-from milepost.kernels.gpu.product import TILES, Tile, exact_tiles
+from milepost.kernels.gpu.product import TILES, exact_tiles
+from milepost.kernels.gpu.tiling import Tile, locate, tiling
 
 _GRADIENT_TILES = {torch.bfloat16: Tile(128, 128, 32, 8, 3), torch.float32: Tile(64, 64, 32, 4, 2)}
 """Small enough for the shared memory of any Ampere GPU."""
@@ -25,20 +22,19 @@ def grouped_product(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return multiply(tile, x.contiguous(), weights, counts)
 
 
-def grouped_gradients(
-    grad: Tensor, x: Tensor | None, weights: Tensor, counts: Tensor
-) -> tuple[Tensor, Tensor | None]:
+def grouped_input_gradient(grad: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    return multiply(_GRADIENT_TILES[grad.dtype], grad.contiguous(), weights.mT, counts)
+
+
+def grouped_weight_gradients(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
     tile, grad = _GRADIENT_TILES[grad.dtype], grad.contiguous()
-    x_grad = multiply(tile, grad, weights.mT, counts)
-    if x is None:
-        return x_grad, None
-    experts, outputs, inputs = weights.shape
-    weight_grads = weights.new_empty(weights.shape)
+    experts, outputs, inputs = len(counts), grad.shape[1], x.shape[1]
+    weight_grads = grad.new_empty(experts, outputs, inputs)
     _sum_outer_products[(triton.cdiv(inputs, tile.columns), triton.cdiv(outputs, tile.rows), experts)](
         grad, x.contiguous(), counts, counts.cumsum(0), weight_grads, outputs, inputs,
         tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    return x_grad, weight_grads
+    return weight_grads
 
 
 @functools.cache
@@ -52,38 +48,29 @@ def _usable_tiles(shape: tuple[int, int], dtype: torch.dtype, device: torch.devi
 
 
 def multiply(tile: Tile, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    experts, columns, depth = weights.shape
-    result = x.new_empty(len(x), columns)
-    row_tiles = min(len(x), len(x) // tile.rows + experts)
-    _multiply[(row_tiles * triton.cdiv(columns, tile.columns),)](
-        x, weights, counts, result, experts, columns, depth, *weights.stride(),
-        tile.rows, tile.columns, tile.depth, depth % tile.depth == 0,
-        max(16, triton.next_power_of_2(experts)), num_warps=tile.warps, num_stages=tile.stages,
+    grid, columns, arguments = tiling(tile, len(x), weights.shape, counts)
+    result, depth = x.new_empty(len(x), columns), weights.shape[2]
+    _multiply[grid](
+        x, weights, result, depth, *weights.stride(), WHOLE_DEPTH=depth % tile.depth == 0, **arguments,
         **early_launch(x.device),
     )  # fmt: skip
     return result
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["experts", "rows"])
 def _multiply(
-    x, weights, counts, result, experts, columns, depth, expert_stride, column_stride, depth_stride,
+    x, weights, result, depth, expert_stride, column_stride, depth_stride, counts, experts, rows, columns,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
     EXPERTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_turn(EARLY)
-    column_tiles = tl.cdiv(columns, COLUMNS)
-    row_tile, each = tl.program_id(0) // column_tiles, tl.arange(0, EXPERTS)
-    lengths = tl.load(counts + each, each < experts, 0).to(tl.int32)
-    tiles = tl.cdiv(lengths, ROWS)
-    is_earlier = tl.cumsum(tiles, 0) <= row_tile
-    expert = tl.sum(is_earlier.to(tl.int32))
-    if expert < experts:
-        offset = (row_tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-        row = tl.sum(tl.where(is_earlier, lengths, 0)).to(tl.int64) + offset
-        column = (tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    expert, first_row, end_row, first_column = locate(counts, experts, rows, columns, ROWS, COLUMNS, EXPERTS)
+    if first_row < end_row:
+        row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
+        column = (first_column + tl.arange(0, COLUMNS)).to(tl.int64)
         inner = tl.arange(0, DEPTH)
 
-        live_rows, live_columns = (offset < tl.load(counts + expert))[:, None], (column < columns)[None, :]
+        live_rows, live_columns = (row < end_row)[:, None], (column < columns)[None, :]
         left = x + row[:, None] * depth + inner[None, :]
         right = weights + expert.to(tl.int64) * expert_stride
         right += column[None, :] * column_stride + inner[:, None] * depth_stride

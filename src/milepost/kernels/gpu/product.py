@@ -6,7 +6,6 @@ the batch but the order of summation does not, and each tile is checked for that
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 import triton
@@ -14,27 +13,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from milepost.accelerators import gpu_of
 from milepost.errors import RunError
 from milepost.kernels.gpu.launching import await_turn, early_launch
-from milepost.kernels.gpu.limits import is_hopper_or_later, processors, shared_memory_bytes
+from milepost.kernels.gpu.tiling import Tile, corner
 from milepost.kernels.products import agreeing_tiles
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    in_bulk: bool = False
-    """Hopper's copy engine moves its operands and its result."""
-
-    def shared_bytes(self, dtype: torch.dtype) -> int:
-        return (self.rows + self.columns) * self.depth * self.stages * dtype.itemsize
-
-    def needed_for(self, rows: int, columns: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns)
-
 
 TILES = {
     torch.bfloat16: (
@@ -53,7 +36,7 @@ BULK_TILES = (
     Tile(64, 64, 128, 4, 6, True),
     Tile(64, 32, 256, 4, 4, True),
 )
-_BULK_ALIGNMENT = 16
+BULK_ALIGNMENT = 16
 _LEAST_BULK_ROWS = 64
 _LEAST_BULK_SIDE = 256
 """The copy engine is slow to fill what a tile has beyond its tensor."""
@@ -62,9 +45,9 @@ _LEAST_BULK_SIDE = 256
 def product(x: Tensor, weight: Tensor, result_dtype: torch.dtype | None = None) -> Tensor:
     x, rows, columns = x.contiguous(), len(x), len(weight)
     tiles = _usable_tiles((columns, x.shape[1]), x.dtype, result_dtype, x.device)
-    if rows < _LEAST_BULK_ROWS or (x.data_ptr() | weight.data_ptr()) % _BULK_ALIGNMENT:
+    if rows < _LEAST_BULK_ROWS or (x.data_ptr() | weight.data_ptr()) % BULK_ALIGNMENT:
         tiles = tuple(tile for tile in tiles if not tile.in_bulk)
-    return multiply(_fastest(tiles, rows, columns, processors(x.device)), x, weight, result_dtype)
+    return multiply(fastest(tiles, rows, columns, gpu_of(x.device).processors), x, weight, result_dtype)
 
 
 def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -72,7 +55,7 @@ def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _fastest(tiles: tuple[Tile, ...], rows: int, columns: int, at_once: int) -> Tile:
+def fastest(tiles: tuple[Tile, ...], rows: int, columns: int, at_once: int) -> Tile:
     def cost(tile: Tile) -> int:
         """A wave of programs takes as long as one's loads and arithmetic, as fitted on an H100."""
         waves = -(-tile.needed_for(rows, columns) // at_once)
@@ -90,14 +73,13 @@ def _usable_tiles(
 
     tiles = exact_tiles(TILES[dtype], multiply_copies, shape, dtype, device)
     suits_bulk = all(
-        side >= _LEAST_BULK_SIDE and side * dtype.itemsize % _BULK_ALIGNMENT == 0 for side in shape
+        side >= _LEAST_BULK_SIDE and side * dtype.itemsize % BULK_ALIGNMENT == 0 for side in shape
     )
-    if suits_bulk and dtype == torch.bfloat16 and not result_dtype and is_hopper_or_later(device):
-        fitting = [tile for tile in BULK_TILES if tile.shared_bytes(dtype) <= shared_memory_bytes(device)]
-        if tiles[0] in (
-            agreeing := agreeing_tiles([tiles[0], *fitting], multiply_copies, shape, dtype, device)
-        ):
-            tiles += agreeing[1:]
+    gpu = gpu_of(device)
+    if suits_bulk and dtype == torch.bfloat16 and not result_dtype and gpu.has_hopper_instructions:
+        fitting = [tile for tile in BULK_TILES if tile.shared_bytes(dtype) <= gpu.shared_memory_bytes]
+        agreeing = agreeing_tiles([tiles[0], *fitting], multiply_copies, shape, dtype, device)
+        tiles += agreeing[1:] if tiles[0] in agreeing else []
     return tuple(tiles)
 
 
@@ -107,13 +89,14 @@ def exact_tiles(
     shape: tuple[int, int],
     dtype: torch.dtype,
     device: torch.device,
+    held_as: torch.dtype | None = None,
 ) -> list[Tile]:
-    """Those that fit this GPU and agree with each other."""
-    fitting = [tile for tile in tiles if tile.shared_bytes(dtype) <= shared_memory_bytes(device)]
+    """Those that agree with each other, made to fit this GPU."""
+    gpu = gpu_of(device)
+    fitting = [tile.within(gpu.shared_memory_bytes, held_as or dtype) for tile in tiles]
     if agreeing := agreeing_tiles(fitting, multiply_copies, shape, dtype, device):
         return agreeing
-    name = torch.cuda.get_device_name(device)
-    raise RunError(f"No product is exact on {name}. Set model.exact_logprobs = false to go without.")
+    raise RunError(f"No product is exact on {gpu.name}. Set model.exact_logprobs = false to go without.")
 
 
 def multiply(tile: Tile, x: Tensor, weight: Tensor, result_dtype: torch.dtype | None = None) -> Tensor:
@@ -122,7 +105,7 @@ def multiply(tile: Tile, x: Tensor, weight: Tensor, result_dtype: torch.dtype | 
     programs, options = tile.needed_for(rows, columns), {"num_warps": tile.warps, "num_stages": tile.stages}
     options |= early_launch(x.device)
     if tile.in_bulk:
-        _multiply_in_bulk[(min(programs, processors(x.device)),)](
+        _multiply_in_bulk[(min(programs, gpu_of(x.device).processors),)](
             TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
             TensorDescriptor.from_tensor(result, [tile.rows, tile.columns]),
@@ -135,16 +118,6 @@ def multiply(tile: Tile, x: Tensor, weight: Tensor, result_dtype: torch.dtype | 
     return result
 
 
-@triton.jit
-def _corner(number, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Neighbouring tiles cover a band of rows, so that they find each other's operands in L2."""
-    BAND: tl.constexpr = 8
-    band_tiles = BAND * tl.cdiv(columns, COLUMNS)
-    band_start, place = number // band_tiles * BAND, number % band_tiles
-    band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, BAND)
-    return (band_start + place % band_height) * ROWS, place // band_height * COLUMNS
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _multiply_in_bulk(
     x, weight, result, rows, columns, depth,
@@ -154,7 +127,7 @@ def _multiply_in_bulk(
     await_turn(EARLY)
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
     for number in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=ROWS > 64):
-        row, column = _corner(number, rows, columns, ROWS, COLUMNS)
+        row, column = corner(number, rows, columns, ROWS, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, depth, DEPTH):
             total = tl.dot(
@@ -170,7 +143,7 @@ def _multiply(
     EARLY: tl.constexpr,
 ):  # fmt: skip
     await_turn(EARLY)
-    first_row, first_column = _corner(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    first_row, first_column = corner(tl.program_id(0), rows, columns, ROWS, COLUMNS)
     row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
     column = (first_column + tl.arange(0, COLUMNS)).to(tl.int64)
     inner = tl.arange(0, DEPTH)

@@ -103,14 +103,14 @@ def _load_rotation(rotations, row, lane, TURNED: tl.constexpr):
 
 
 @triton.jit
-def _either(
+def _apart(
     queries, row, keys_values, slot, head,
     QUERY_HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
-    """Where each head lies, when queries are apart from keys and values."""
+    """Where each head would lie as a query, and as a key or value. ROCm cannot choose between pointers."""
     of_query = queries + (row * QUERY_HEADS + head) * (2 * HALF)
     of_key_or_value = keys_values + (slot * (2 * KEY_HEADS) + head - QUERY_HEADS) * (2 * HALF)
-    return tl.where(head < QUERY_HEADS, of_query, of_key_or_value)
+    return of_query, of_key_or_value
 
 
 @triton.jit
@@ -142,8 +142,9 @@ def _forward(
     is_value = head >= QUERY_HEADS + KEY_HEADS
     z1, z2 = tl.where(is_value, x1, y1 * cos - y2 * sin), tl.where(is_value, x2, y2 * cos + y1 * sin)
     slot = row if slots is None else tl.load(slots + row)
-    target = _either(queries, row, keys_values, slot, head, QUERY_HEADS, KEY_HEADS, HALF)
-    _store_halves(target, one, other, z1, z2, inside)
+    of_query, of_key_or_value = _apart(queries, row, keys_values, slot, head, QUERY_HEADS, KEY_HEADS, HALF)
+    _store_halves(of_query, one, other, z1, z2, inside & (head < QUERY_HEADS))
+    _store_halves(of_key_or_value, one, other, z1, z2, inside & (head >= QUERY_HEADS))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -166,8 +167,10 @@ def _backward(
     for offset in range(tl.minimum(ROWS, rows - tl.program_id(0) * ROWS)):
         row = program * ROWS + offset
         at = (row * HEADS + head) * (2 * HALF)
-        source = _either(query_grad, row, key_value_grad, row, head, QUERY_HEADS, KEY_HEADS, HALF)
-        dz1, dz2 = _load_halves(source, one, other, inside)
+        of_query, of_rest = _apart(query_grad, row, key_value_grad, row, head, QUERY_HEADS, KEY_HEADS, HALF)
+        dq1, dq2 = _load_halves(of_query, one, other, inside & (head < QUERY_HEADS))
+        dr1, dr2 = _load_halves(of_rest, one, other, inside & (head >= QUERY_HEADS))
+        dz1, dz2 = dq1 + dr1, dq2 + dr2
         cos, sin = _load_rotation(rotations, row, lane, TURNED)
         d1, d2 = dz1 * cos + dz2 * sin, dz2 * cos - dz1 * sin
         if norm is not None:

@@ -13,15 +13,14 @@ def grouped_product(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return torch.cat(results) if results else x.new_empty(0, weights.shape[1])
 
 
-def grouped_gradients(
-    grad: Tensor, x: Tensor | None, weights: Tensor, counts: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    runs = grad.split(sizes := counts.tolist())
-    x_grad = torch.cat([fast_product(run, weight.T) for run, weight in zip(runs, weights, strict=True)])
-    if x is None:
-        return x_grad, None
-    pairs = zip(runs, x.split(sizes), strict=True)
-    return x_grad, torch.stack([fast_product(run.T, inputs.T) for run, inputs in pairs])
+def grouped_input_gradient(grad: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    runs = zip(grad.split(counts.tolist()), weights, strict=True)
+    return torch.cat([fast_product(run, weight.T) for run, weight in runs])
+
+
+def grouped_weight_gradients(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    runs = zip(grad.split(sizes := counts.tolist()), x.split(sizes), strict=True)
+    return torch.stack([fast_product(run.T, inputs.T) for run, inputs in runs])
 
 
 def weighted_sums(terms: Tensor, places: Tensor, shares: Tensor) -> Tensor:

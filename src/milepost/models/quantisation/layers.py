@@ -1,52 +1,42 @@
-"""A quantised product, as the trainer has it and as the engine has it.
-
-Both give the ordinary product the same operands, which one function has unpacked, so they get the same bits.
-"""
-
-from collections.abc import Callable
-from typing import Any, Protocol
+"""A quantised product, as the trainer has it and as the engine has it. `counts` are the experts'."""
 
 import torch
 from torch import Tensor, nn
 
-from milepost.kernels.products import SeenAs, as_it_is
-from milepost.models.quantisation.formats import Format
-from milepost.models.quantisation.plan import VALUES_AT_A_TIME, Quantisation, Stack
-
-
-class Multiply(Protocol):
-    def __call__(self, x: Tensor, weight: Tensor, /, *, seen_as: SeenAs = as_it_is) -> Tensor: ...
+from milepost.kernels import Kernels
+from milepost.kernels.formats import Format, PackedMatrices
+from milepost.kernels.quantised import Recipe, packed_product, quantised_linear
+from milepost.models.quantisation.plan import Quantisation, Stack
 
 
 class Rounded(nn.Module):
-    """Rounds both operands anew in each pass. Gradients go through the rounding as if it were not there."""
+    """Packs its owner's weight anew in each pass."""
 
-    def __init__(self, kind: Format, stack: Stack) -> None:
+    def __init__(self, recipe: Recipe, kernels: Kernels) -> None:
         super().__init__()
-        self._format, self._stack = kind, stack
+        self._recipe, self._kernels = recipe, kernels
 
-    def forward(self, x: Tensor, weight: Tensor, multiply: Multiply) -> Tensor:
-        return multiply(_tokens(x, self._format), weight, seen_as=self._round)
-
-    def _round(self, weight: Tensor) -> Tensor:
-        return _round(weight, self._format, self._stack.heights)
+    def forward(self, x: Tensor, weight: Tensor, counts: Tensor | None = None) -> Tensor:
+        weights = weight.view(-1, sum(self._recipe.heights), weight.shape[-1])
+        return quantised_linear(x, weights, counts, self._recipe, self._kernels)
 
 
 class Packed(nn.Module):
     """Holds the scales of the codes that its owner has in the place of a weight."""
 
-    def __init__(self, kind: Format, stack: Stack, scales: list[nn.Parameter]) -> None:
+    def __init__(self, kind: Format, stack: Stack, scales: list[nn.Parameter], kernels: Kernels) -> None:
         super().__init__()
-        self._format, self._stack, self.scales = kind, stack, nn.ParameterList(scales)
+        self._format, self._stack, self._kernels = kind, stack, kernels
+        self.scales = nn.ParameterList(scales)
 
-    def forward(self, x: Tensor, codes: Tensor, multiply: Multiply) -> Tensor:
-        stack, copies = self._stack, len(self._stack.copies)
-        fields = [codes.view(copies, sum(stack.heights), -1)]
-        fields += [scales.unflatten(0, (copies, -1)) for scales in self.scales]
-        weight = x.new_empty(copies, sum(stack.heights), stack.inputs)
-        for run in _runs(weight):
-            weight[run] = self._format.unpack([field[run] for field in fields], stack.heights)
-        return multiply(_tokens(x, self._format), weight.view(*codes.shape[:-1], stack.inputs))
+    def forward(self, x: Tensor, codes: Tensor, counts: Tensor | None = None) -> Tensor:
+        return packed_product(x, self.matrices(codes), counts, self._kernels)
+
+    def matrices(self, codes: Tensor) -> PackedMatrices:
+        copies, heights, inputs = self._stack
+        fields = [codes.view(len(copies), sum(heights), -1)]
+        fields += [scales.unflatten(0, (len(copies), -1)) for scales in self.scales]
+        return PackedMatrices(self._format, fields, heights, inputs)
 
     def named_parts(self, codes: Tensor) -> dict[str, tuple[Tensor, int, int]]:
         tensors, fields = [codes, *self.scales], self._stack.fields(self._format)
@@ -59,46 +49,16 @@ Quantised = Rounded | Packed | None
 
 
 def quantise(
-    weight: nn.Parameter, stack: Stack, plan: Quantisation, packs: bool
+    weight: nn.Parameter, stack: Stack, plan: Quantisation, packs: bool, kernels: Kernels
 ) -> tuple[nn.Parameter, Quantised]:
     """For a weight with no values yet: what its owner is to hold in its place, and to multiply through."""
-    if stack not in plan.stacks:
+    if stack not in plan.stacks or not (packs or plan.in_training):
         return weight, None
     if not packs:
-        return weight, Rounded(plan.format, stack) if plan.in_training else None
+        return weight, Rounded(Recipe(plan.format, stack.heights, plan.rounds_gradients), kernels)
     last_fields = {number: (field, start) for field, number, start in stack.fields(plan.format)}
     codes, *scales = (
         nn.Parameter(torch.empty(start + rows, *rest, dtype=dtype, device=weight.device), requires_grad=False)
         for (_, (rows, *rest), dtype), start in last_fields.values()
     )
-    return codes, Packed(plan.format, stack, scales)
-
-
-def _tokens(x: Tensor, kind: Format) -> Tensor:
-    if not kind.rounds_tokens:
-        return x
-    result: Tensor = _StraightThrough.apply(x, lambda x: _round(x, kind, (1,)))
-    return result
-
-
-def _round(values: Tensor, kind: Format, heights: tuple[int, ...]) -> Tensor:
-    copies = values.reshape(-1, sum(heights), values.shape[-1])
-    result = copies.new_empty(copies.shape)
-    for run in _runs(copies):
-        result[run] = kind.unpack(kind.pack(copies[run], heights), heights)
-    return result.view(values.shape)
-
-
-def _runs(copies: Tensor) -> list[slice]:
-    count = max(1, VALUES_AT_A_TIME // (copies.shape[1] * copies.shape[2]))
-    return [slice(start, start + count) for start in range(0, len(copies), count)]
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
-        return rounding(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    return codes, Packed(plan.format, stack, scales, kernels)

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from milepost.models.quantisation.formats import Field, Format
+from milepost.kernels import select_kernels
+from milepost.kernels.formats import VALUES_AT_A_TIME, Field, Format
 
-VALUES_AT_A_TIME = 2**24
-"""Experts and tokens are quantised in runs of about so many, which bounds the temporaries."""
 _TEMPORARY_BYTES = 20
-"""For each of those values. It was measured for NVFP4, which takes the most."""
+"""For each value that is being quantised. It was measured for NVFP4, which takes the most."""
 
 
 class Stack(NamedTuple):
@@ -34,8 +33,12 @@ class Stack(NamedTuple):
         return [f"{module}.weight" for module in self.modules]
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.copies), sum(self.heights), self.inputs
+
+    @property
     def parameters(self) -> int:
-        return len(self.copies) * sum(self.heights) * self.inputs
+        return math.prod(self.shape)
 
     def fields(self, kind: Format) -> Iterator[tuple[Field, int, int]]:
         """Each under its full name, with the number of the packed tensor that holds it, and its first row."""
@@ -52,6 +55,7 @@ class Quantisation:
     stacks: frozenset[Stack]
     in_training: bool
     """Whether the trainer computes with the quantised values too, or only the engines do."""
+    rounds_gradients: bool = False
 
     @cached_property
     def units(self) -> list[Stack]:
@@ -92,7 +96,7 @@ class Quantisation:
             waiting[name] = weight
             if all(name in waiting for name in unit.weights):
                 values = torch.cat([waiting.pop(name).to(device, dtype) for name in unit.weights])
-                packed = self.format.pack(values[None], unit.heights)
+                packed = select_kernels(device).pack(self.format, values[None], unit.heights).fields
                 for field, number, start in unit.fields(self.format):
                     yield field.name, packed[number][0, start : start + field.shape[0]]
         if waiting:

@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+import torch
+
 from milepost.config import ModelConfig
 from milepost.errors import InputError
+from milepost.kernels import select_kernels
+from milepost.kernels.formats import FORMATS
 from milepost.models.architecture import Architecture, DecoderArchitecture
 from milepost.models.decoder import Decoder
 from milepost.models.lora.layers import EXPERTS, is_named
 from milepost.models.lora.targets import Shape, hollow_model
 from milepost.models.pretrained import Pretrained
-from milepost.models.quantisation.formats import FORMATS
 from milepost.models.quantisation.plan import Quantisation, Stack
 
 
@@ -37,18 +40,24 @@ def quantised(pretrained: Pretrained, shape: Shape, config: ModelConfig, for_rol
         raise InputError(f"{setting}, but model.keep_bf16 leaves it no matrix. Remove one of the two.")
     for stack in chosen:
         _check_fit(stack, shape, FORMATS[name].columns_multiple, setting)
-    quantisation = Quantisation(FORMATS[name], frozenset(chosen), in_training)
+    quantisation = Quantisation(FORMATS[name], frozenset(chosen), in_training, config.fp8_gradients)
     return dataclasses.replace(shape, quantisation=quantisation)
 
 
-def describe_quantisation(shape: Architecture) -> str | None:
+def describe_quantisation(shape: Architecture, device: torch.device | None) -> str | None:
+    """Without a `device`, it is one of another machine."""
     if not (plan := shape.quantisation):
         return None
     who = "The trainer and the engines compute" if plan.in_training else "The engines alone compute"
-    return (
-        f"{who} with {plan.parameters / shape.parameters:.0%} of the weights in {plan.format.name}. "
-        "Its products are emulated, which saves the engines' memory and takes longer."
-    )
+    text = f"{who} with {plan.parameters / shape.parameters:.0%} of the weights in {plan.format.name}."
+    if not device:
+        return text
+    is_direct = select_kernels(device).has_instructions
+    direct = sum(s.parameters for s in plan.stacks if is_direct(plan.format, s.shape, device))
+    if direct == plan.parameters:
+        return f"{text} The GPU multiplies in that format."
+    share = f"{1 - direct / plan.parameters:.0%} of those" if direct else "They"
+    return f"{text} {share} are unpacked for each product, so they save memory and not time."
 
 
 def _kept_modules(stacks: Sequence[Stack], patterns: Sequence[str]) -> set[str]:

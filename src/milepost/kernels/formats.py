@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from milepost.models.quantisation.elements import (
+from milepost.kernels.elements import (
     E2M1_MAX,
     E4M3,
     E4M3_MAX,
@@ -24,6 +24,9 @@ from milepost.models.quantisation.elements import (
     to_e8m0,
     to_nibbles,
 )
+
+VALUES_AT_A_TIME = 2**24
+"""Experts and tokens are quantised in runs of about so many, which bounds the temporaries."""
 
 
 class Field(NamedTuple):
@@ -53,6 +56,17 @@ class Format(ABC):
         """In fp32."""
 
 
+class PackedMatrices(NamedTuple):
+    format: Format
+    fields: Sequence[Tensor]
+    heights: tuple[int, ...]
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.fields[0]), sum(self.heights), self.columns
+
+
 class Fp8(Format):
     """E4M3, with an fp32 scale for each block of 128 x 128, as in DeepSeek-V3. Edges have smaller blocks."""
 
@@ -70,14 +84,14 @@ class Fp8(Format):
             for matrix in _peaks(blocks).split(list(heights), 1)
         ]
         scales = _over(torch.cat(peaks, 1), E4M3_MAX)
-        codes = to_e4m3(_scaled_down(blocks, self._by_row(scales, heights)))
+        codes = to_e4m3(_scaled_down(blocks, self.by_row(scales, heights)))
         return [codes.flatten(2)[..., : values.shape[2]].contiguous(), scales]
 
     def unpack(self, fields: Sequence[Tensor], heights: Sequence[int]) -> Tensor:
         codes, scales = fields
-        return _scaled_up(codes.float(), self._by_row(scales, heights), self.BLOCK)
+        return _scaled_up(codes.float(), self.by_row(scales, heights), self.BLOCK)
 
-    def _by_row(self, scales: Tensor, heights: Sequence[int]) -> Tensor:
+    def by_row(self, scales: Tensor, heights: Sequence[int]) -> Tensor:
         matrices = zip(scales.split([-(-rows // self.BLOCK) for rows in heights], 1), heights, strict=True)
         return torch.cat(
             [own.repeat_interleave(min(rows, self.BLOCK), 1)[:, :rows] for own, rows in matrices], 1
@@ -88,7 +102,7 @@ class Int4(Format):
     """Integers from -7 to 7, with a bf16 scale for each 32 of a row."""
 
     name, columns_multiple, rounds_tokens = "int4", 32, False
-    _LARGEST, _OFFSET = 7, 8
+    LARGEST, OFFSET = 7, 8
 
     def fields(self, rows: int, columns: int) -> list[Field]:
         return [
@@ -99,17 +113,19 @@ class Int4(Format):
 
     def pack(self, values: Tensor, heights: Sequence[int]) -> list[Tensor]:
         blocks = _blocks(values.float(), self.columns_multiple)
-        scales = _over(_peaks(blocks), self._LARGEST).bfloat16()
-        integers = _scaled_down(blocks, scales.float()).round_().clamp_(-self._LARGEST, self._LARGEST)
-        codes = to_nibbles(integers.add_(self._OFFSET).to(torch.uint8).flatten(2))
+        scales = _over(_peaks(blocks), self.LARGEST).bfloat16()
+        integers = _scaled_down(blocks, scales.float()).round_().clamp_(-self.LARGEST, self.LARGEST)
+        codes = to_nibbles(integers.add_(self.OFFSET).to(torch.uint8).flatten(2))
+        return [codes.view(torch.int32), scales, self.shapes(values, heights)]
+
+    def shapes(self, values: Tensor, heights: Sequence[int]) -> Tensor:
         sizes = [size for rows in heights for size in (rows, values.shape[2])]
         # Filled in place, since a copy from the host would wait for the device.
-        shapes = [values.new_full((len(values),), size, dtype=torch.int64) for size in sizes]
-        return [codes.view(torch.int32), scales, torch.stack(shapes, 1)]
+        return torch.stack([values.new_full((len(values),), size, dtype=torch.int64) for size in sizes], 1)
 
     def unpack(self, fields: Sequence[Tensor], heights: Sequence[int]) -> Tensor:
         codes, scales, _ = fields
-        integers = from_nibbles(codes.view(torch.uint8)).float().sub_(self._OFFSET)
+        integers = from_nibbles(codes.view(torch.uint8)).float().sub_(self.OFFSET)
         return _scaled_up(integers, scales.float(), self.columns_multiple)
 
 
@@ -180,7 +196,8 @@ class Nvfp4(Format):
         return _scaled_up(from_e2m1(codes), scales.float() / gains[:, :1, None], self.columns_multiple)
 
 
-FORMATS: dict[str, Format] = {kind.name: kind for kind in (Fp8(), Int4(), Mxfp8(), Mxfp4(), Nvfp4())}
+FP8, INT4 = Fp8(), Int4()
+FORMATS: dict[str, Format] = {kind.name: kind for kind in (FP8, INT4, Mxfp8(), Mxfp4(), Nvfp4())}
 
 
 def _blocks(values: Tensor, size: int) -> Tensor:
