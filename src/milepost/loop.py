@@ -37,6 +37,7 @@ async def _train(run: Run, interrupts: Interrupts) -> None:
         await stoppable(run.evaluate(run.first_step - 1))
         for step in range(run.first_step, run.last_step + 1):
             with recorder.timing("rollout"):
+                await stoppable(run.hand_to_engines())
                 batch = await stoppable(run.scheduler.next_batch(step - 1, recorder.progress.phase))
             with recorder.timing("train"), recorder.preparing(batch):
                 await stoppable(run.hand_to_trainer())

@@ -138,7 +138,7 @@ def test_the_systems_shared_memory_is_known_to_be_ram():
     ("settings", "complaint"),
     [
         ([DISK, "train.scratch_dir=prompts.jsonl/s"], r"train\.scratch_dir: .* Not a directory"),
-        (["train.scratch_dir=s"], r'train\.scratch_dir has no effect.*"device"'),
+        (["train.scratch_dir=s"], r'train\.scratch_dir has no effect.*to "disk"'),
     ],
 )
 def test_a_scratch_folder_that_cannot_or_would_not_be_used_is_refused(config, settings, complaint):

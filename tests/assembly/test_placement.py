@@ -121,6 +121,8 @@ def test_engines_that_take_turns_get_the_memory_of_the_trainers_passes():
     settings = ["train.ranks=4", "rollout.engines=1"]
     assert cache_gib(plan(*settings), 9, 10) == {"0": (80 - 10 - 10) * 0.45}
     assert cache_gib(plan(*settings, "rollout.take_turns=true"), 9, 10) == {"0": (80 - 10) * 0.8}
+    sizes = plan(*settings, "rollout.take_turns=true").cache_bytes(9 * GIB, 10 * GIB, lent_bytes=30 * GIB)
+    assert list(sizes.values()) == [(80 - 10 + 30) * 0.8 * GIB]
 
 
 @pytest.mark.parametrize(("settings", "expected"), [(["rollout.engines=2"], 2), (["train.ranks=4"], 1)])

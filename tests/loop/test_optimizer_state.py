@@ -31,7 +31,7 @@ def test_state_on_disk_lies_in_the_runs_folder_unless_another_is_given(config, t
         raise LookupError(arguments[-1])
 
     write_lines(tmp_path / "prompts.jsonl", [{"prompt": "one", "completion": "two"}] * 4)
-    monkeypatch.setattr("milepost.trainers.streaming.optimizer.FileStore", open_store)
+    monkeypatch.setattr("milepost.trainers.streaming.stores.FileStore", open_store)
     for settings, folder in [([], "run/scratch"), ([f"train.scratch_dir={tmp_path / 'own'}"], "own")]:
         with pytest.raises(LookupError) as caught:
             milepost.train(config, ["algorithm.name=sft", "data.chat_template=false", DISK, *settings])

@@ -15,11 +15,19 @@ from tests.support.runs import workers_under
 
 
 def sharded_trainer(
-    folder, logs, device=CPU, dtype=torch.float32, keep_reference=False, lora=None, **settings
+    folder,
+    logs,
+    device=CPU,
+    dtype=torch.float32,
+    keep_reference=False,
+    lora=None,
+    precision="auto",
+    **settings,
 ):
     """A context manager. On a GPU all its ranks share that one, over gloo."""
     train = TrainConfig(**{"ranks": 2, "warmup_steps": 0} | settings)
-    pretrained, model = Pretrained(str(folder)), ModelConfig(path=str(folder), device=device.type)
+    pretrained = Pretrained(str(folder))
+    model = ModelConfig(path=str(folder), device=device.type, precision=precision)
     shape = adapted(pretrained, pretrained.architecture, lora)
     slots = [Slot(Machine(), (0,) if device.type == "cuda" else ())] * train.ranks
     settings = RankSettings(model, train, 100, shape.context_tokens, dtype, keep_reference, 0, lora)

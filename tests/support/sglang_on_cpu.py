@@ -66,5 +66,10 @@ if "--enable-lora" in sys.argv:  # Nor the offsets and scales of an adapter's pr
     torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
     torch.Tensor.pin_memory = lambda tensor: tensor
 
+if gpu := os.environ.get("FP8_AS_ON"):
+    import sglang_fp8_products
+
+    sglang_fp8_products.install(gpu)
+
 if __name__ == "__main__":  # The workers that it spawns run only the lines above.
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -165,6 +165,14 @@ def save_mixture(folder, family="glm4_moe", seed=0, **settings):
     return save_model(folder, family, seed, **plain | settings)
 
 
+def save_in_blocks(folder, family="qwen3", **settings):
+    """Two ranks get whole blocks of FP8, and matrices of different kinds have different numbers of them."""
+    sizes = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 768, "initializer_range": 0.03}
+    experts = {"moe_intermediate_size": 256} if family in ("qwen3_moe", "glm4_moe") else {}
+    tied = {"tie_word_embeddings": family in ("qwen3", "llama", "granitemoe")}
+    return save_model(folder, family, **sizes | experts | tied | settings)
+
+
 @functools.cache
 def _mixture_server():
     return Server(save_mixture(Path(_scratch().name, "mixture")), 30103, ROUTES).wait()

@@ -125,7 +125,7 @@ def evaluate_model(config: Config) -> list[Result]:
             stack.enter_context(layout.sharing_cores()),
             load_model,
             scratch,
-            scratch,
+            config.weights.dir or scratch,
             progress.warn,
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from milepost.engines.http.serve import ServerSettings
 from milepost.engines.native import NativeEngine, plan_cache_tokens
 from milepost.engines.process import EngineProcess
 from milepost.engines.router import Room
+from milepost.engines.sglang.staging import Staging
 from milepost.engines.supervised import SupervisedFleet
 from milepost.models import Architecture, Model
 from milepost.runtime.workers import Slot
@@ -49,7 +50,14 @@ class FleetBuilder:
         if runs_sglang(self.config, site):
             log_of = partial(self._log, name)
             builder = SglangBuilder(
-                self.config, self.inputs, self.dtype, self.cache_bytes, self.threads, log_of, self.warn
+                self.config,
+                self.inputs,
+                self.dtype,
+                self.cache_bytes,
+                self.threads,
+                log_of,
+                self.warn,
+                self._staging,
             )
             return builder.build(site, name, most_episodes, partial(self._transport, site))
         launchers = [
@@ -67,6 +75,13 @@ class FleetBuilder:
             for number, slot in enumerate(site.slots)
         ]
         return SupervisedFleet(launchers, self._transport(site), name, self.warn)
+
+    @cached_property
+    def _staging(self) -> Staging | None:
+        if not self.inputs.needs_staging:
+            return None
+        plan = self.inputs.architecture.quantisation
+        return Staging(self.inputs.pretrained, plan, self.dtype, self.weights)
 
     def _log(self, name: str, number: int | str) -> Path:
         return self.logs / f"{name.replace(' ', '-')}-{number}.log"

@@ -11,6 +11,7 @@ from milepost.content import images_in
 from milepost.data import Dataset, Skipped, describe_skipped, read_examples
 from milepost.data.images import sign_of_an_image
 from milepost.engines import Sampling
+from milepost.engines.sglang.fp8 import fp8_refusals
 from milepost.errors import InputError
 from milepost.models import Pretrained
 from milepost.models.lora.targets import adapted
@@ -39,11 +40,6 @@ class Inputs:
     ) -> None:
         self.datasets = datasets
         self.pretrained = pretrained = Pretrained.of(config.model)
-        if pretrained.is_fp8 and config.rollout.backend == "sglang":
-            raise InputError(
-                f"model.path: {config.model.path} is in FP8, in which Milepost cannot prove what an SGLang "
-                'server holds. Use its bf16 release, or set rollout.backend to "native".'
-            )
         self.sampling, limit = (
             _sampling(config.rollout, pretrained, config.train.replay_routing),
             pretrained.context_limit(config.rollout.max_context_tokens),
@@ -73,6 +69,12 @@ class Inputs:
         shape = dataclasses.replace(pretrained.architecture, context_tokens=max(contexts))
         shape = adapted(pretrained, shape, config.lora, config.run.seed)
         self.architecture = quantised(pretrained, shape, config.model, config.rollout.precision)
+        self.needs_staging = False
+        """Whether the run's servers are SGLang's, and cannot start from `model.path` as it is."""
+        if config.rollout.backend == "sglang" and not demonstrations:
+            self.needs_staging = pretrained.is_fp8 or self.architecture.quantisation is not None
+            for refusal in fp8_refusals(pretrained, self.architecture, config.sglang):
+                raise InputError(refusal)
         self.policies = {
             name: Policy(codec, self.sampling, shape.context_tokens, shape.vocab_size)
             for name, codec in codecs.items()

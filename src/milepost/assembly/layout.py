@@ -51,6 +51,11 @@ class Layout:
     def own_device(self) -> torch.device:
         return self.device if self.trainer_is_here else torch.device("cpu")
 
+    @property
+    def sends_from_weights(self) -> bool:
+        """Whether an engine that is restarted in mid-rollout is sent the trainer's own, and not a copy."""
+        return self.rollout.transport in ("broadcast", "p2p")
+
     def ranks_at(self, slot: Slot) -> int:
         return sum(_overlap(rank.place, slot.place) for rank in self.trainer)
 
@@ -68,8 +73,11 @@ class Layout:
         sent = self.adapter_bytes or weight_bytes
         return sent // len(self.trainer) if self.rollout.transport == staged_there else 0
 
-    def cache_bytes(self, weight_bytes: int, rank_bytes: int) -> dict[Slot, int]:
-        """The most for each engine's cache, on each of its devices. A rank has yet to take `rank_bytes`."""
+    def cache_bytes(self, weight_bytes: int, rank_bytes: int, lent_bytes: int = 0) -> dict[Slot, int]:
+        """The most for each engine's cache, on each of its devices.
+
+        A rank has yet to take `rank_bytes` for its passes, and gives up `lent_bytes` if it takes turns.
+        """
         shares = {}
         for slot in dict.fromkeys(slot for site in self.sites for slot in site.slots):
             free, ranks = slot.free_bytes() - self.resident_bytes(slot, weight_bytes), self.ranks_at(slot)
@@ -78,7 +86,7 @@ class Layout:
             if ranks and not all_sleep:
                 shares[slot] = int((free - ranks * rank_bytes) * _CACHE_SHARE_BESIDE_TRAINER / len(sites))
             else:
-                shares[slot] = int(free * _CACHE_SHARE_ALONE / len(sites))
+                shares[slot] = int((free + ranks * lent_bytes) * _CACHE_SHARE_ALONE / len(sites))
         return shares
 
     @contextmanager

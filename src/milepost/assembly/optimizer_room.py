@@ -1,4 +1,4 @@
-"""Whether each trainer's machine has room for the optimizer state that leaves the device."""
+"""Whether each trainer's machine has room for the state that leaves the device."""
 
 import gc
 from collections import Counter
@@ -10,24 +10,24 @@ from milepost.errors import InputError
 from milepost.models.shard_files import FILE_BYTES
 from milepost.runtime.disks import Disk
 from milepost.runtime.workers import LOOPBACK, Host
-from milepost.trainers.memory import streamed_bytes
+from milepost.trainers.memory import paused_bytes, streamed_bytes
 from milepost.trainers.streaming.footprint import Footprint
 
 
 def rank_footprint(plans: Sequence[Plan]) -> Footprint:
-    """Of all the optimizers in one rank: each adapter's, and each critic's."""
-    footprints = [
-        streamed_bytes(
-            plan.inputs.architecture, plan.layout.dtype, not plan.layout.trainer_is_here, plan.config.train
-        )
-        for plan in plans
-        for _ in range(1 + plan.config.algorithm.has_critic)
-    ]
+    """Of all the trainers in one rank: each adapter's, and each critic's."""
+    footprints = []
+    for plan in plans:
+        config = plan.config
+        trainer = plan.inputs.architecture, plan.layout.dtype, not plan.layout.trainer_is_here, plan.train
+        for is_critic in range(1 + config.algorithm.has_critic):
+            has_reference = config.algorithm.kl_coef > 0 and not (is_critic or config.lora)
+            footprints += [streamed_bytes(*trainer), paused_bytes(*trainer, has_reference)]
     return Footprint(*map(sum, zip(*footprints, strict=True)))
 
 
 def check_optimizer_room(plans: Sequence[Plan]) -> None:
-    if all(plan.config.train.optimizer_state == "device" for plan in plans):
+    if not _settings(plans, "host", "disk"):
         return
     gc.collect()  # An earlier run in this process may still hold its stores.
     slots = plans[0].layout.trainer
@@ -48,37 +48,45 @@ def smaller_state(plans: Sequence[Plan], on_gpu: bool) -> str:
     return ""
 
 
+def _settings(plans: Sequence[Plan], *places: str) -> list[str]:
+    """Those that send state to any of these."""
+    keys = ("optimizer_state", "paused_state")
+    return [f"train.{key}" for key in keys if any(getattr(p.train, key) in places for p in plans)]
+
+
 def _check_memory(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
     _, in_memory, on_disk = rank_footprint(plans)
     saving = min(FILE_BYTES, in_memory + on_disk)  # A checkpoint passes through memory a file at a time.
     if (needed := ranks * (in_memory + saving)) <= (free := host.free_bytes(None)):
         return
-    held = [plan.config.train for plan in plans if plan.config.train.optimizer_state == "host"]
-    remedies = ["Free some memory", *['set train.optimizer_state to "disk"'] * bool(held)]
-    remedies += ['set train.optimizer_moments to "bf16"'] * any(c.optimizer_moments == "fp32" for c in held)
+    held = _settings(plans, "host")
+    key = (held or _settings(plans, "disk"))[0]
+    remedies = ["Free some memory", *(f'set {key} to "disk"' for key in held)]
+    if held and any(plan.config.train.optimizer_moments == "fp32" for plan in plans):
+        remedies.append('set train.optimizer_moments to "bf16"')
     raise InputError(
-        f"train.optimizer_state: the optimizer needs {needed / 2**30:.1f} GiB of host memory, and {machine} "
-        f"has {free / 2**30:.1f} GiB free. {', or '.join(remedies)}."
+        f"{key}: the trainer needs {needed / 2**30:.1f} GiB of host memory, "
+        f"and {machine} has {free / 2**30:.1f} GiB free. {', or '.join(remedies)}."
     )
 
 
 def _check_disks(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
     needed = Counter[str]()  # By mount, since adapters' folders may lie on one.
     for plan in plans:
-        if folder := plan.scratch_dir:
-            _check_usable(folder, disk := host.disk_under(folder), machine)
+        if folder := plan.train.scratch_dir:
+            _check_usable(folder, disk := host.disk_under(folder), machine, _settings([plan], "disk"))
             needed[disk.mount] += ranks * rank_footprint([plan]).disk
             if needed[disk.mount] > disk.free_bytes:
                 can_shrink = plan.config.train.optimizer_moments == "fp32"
                 shrink = ', or set train.optimizer_moments to "bf16"' * can_shrink
                 raise InputError(
-                    f"train.scratch_dir: the optimizer needs {needed[disk.mount] / 2**30:.1f} GiB in "
+                    f"train.scratch_dir: the trainer needs {needed[disk.mount] / 2**30:.1f} GiB in "
                     f"{folder}, where {machine} has {disk.free_bytes / 2**30:.1f} GiB free. Free some space, "
                     f"or set train.scratch_dir to a folder on a larger disk{shrink}."
                 )
 
 
-def _check_usable(folder: Path, disk: Disk, machine: str) -> None:
+def _check_usable(folder: Path, disk: Disk, machine: str, keys: Sequence[str]) -> None:
     if disk.refusal:
         raise InputError(
             f"train.scratch_dir: {folder} cannot be written to on {machine}: {disk.refusal}. "
@@ -88,5 +96,5 @@ def _check_usable(folder: Path, disk: Disk, machine: str) -> None:
         raise InputError(
             f"train.scratch_dir: {folder} lies in the RAM of {machine} ({disk.mount} is a "
             f"{disk.file_system}), so it would save no memory. Set train.scratch_dir to a folder on a local "
-            'disk, or train.optimizer_state to "host".'
+            f'disk, or {" and ".join(keys)} to "host".'
         )

@@ -16,7 +16,7 @@ from milepost.assembly.replay import Replay
 from milepost.assembly.tasks import open_tasks
 from milepost.assembly.teachers import Appointments
 from milepost.checkpoints import Start, find_start
-from milepost.config import Config
+from milepost.config import Config, TrainConfig
 from milepost.errors import InputError, naming
 from milepost.evaluation import check_external
 from milepost.observe import Progress, RunFolder
@@ -51,10 +51,17 @@ class Plan:
         return self.config.weights.dir or self.folder.weights
 
     @property
-    def scratch_dir(self) -> Path | None:
-        """Of the optimizer, if its state lies on disk."""
+    def placement(self) -> dict[str, object]:
+        """Where its trainers' state lies, as changes to `[train]`. Without engines, nothing pauses."""
         train = self.config.train
-        return (train.scratch_dir or self.folder.scratch) if train.optimizer_state == "disk" else None
+        paused = train.paused_state if self.config.rolls_out else "device"
+        uses_disk = "disk" in (train.optimizer_state, paused)
+        folder = (train.scratch_dir or self.folder.scratch) if uses_disk else None
+        return {"paused_state": paused, "scratch_dir": folder}
+
+    @property
+    def train(self) -> TrainConfig:
+        return self.config.train.model_copy(update=self.placement)
 
     @property
     def most_episodes(self) -> tuple[int, int]:
@@ -67,7 +74,9 @@ class Plan:
     def claim_folders(self) -> None:
         self.progress.phase("loading the model")
         self.folder.claim()
-        check_folders(self.config, self.layout, self.weights_dir, self.progress.warn)
+        check_folders(
+            self.config, self.layout, self.weights_dir, self.inputs.needs_staging, self.progress.warn
+        )
 
 
 def plan_runs(configs: Mapping[str, Config], stack: ExitStack, is_workbench: bool) -> Iterator[Plan]:

@@ -39,6 +39,7 @@ def check_supervised_settings(config: Config, warn: Callable[[str], None]) -> No
     changed = config.model_dump(exclude_defaults=True)
     keys = [f"{section}.{name}" for section in _OF_ROLLOUT for name in changed.get(section, ())]
     keys += [f"eval.{name}" for name in changed.get("eval", ()) if name in _OF_SAMPLED_EVALUATION]
+    keys += ["train.paused_state"] * (config.train.paused_state != "device")
     if idle := [key for key in keys if key not in _ALSO_SUPERVISED]:
         warn(f'{" and ".join(idle)} {"has" if len(idle) == 1 else "have"} no effect under "sft".')
     if config.train.lr == (LORA_LR if config.lora else TrainConfig().lr):
@@ -46,24 +47,27 @@ def check_supervised_settings(config: Config, warn: Callable[[str], None]) -> No
         warn(f'train.lr has its default, which suits reinforcement learning. Under "sft", try {usual}.')
 
 
-def check_folders(config: Config, layout: Layout, weights_dir: Path, warn: Callable[[str], None]) -> None:
+def check_folders(
+    config: Config, layout: Layout, weights_dir: Path, stages_there: bool, warn: Callable[[str], None]
+) -> None:
     transport = layout.rollout.transport
     for name, readers in _READ_BY.items():
         # No error, since `auto` may choose one of those once the same config has other counts.
-        if transport not in readers and getattr(config.weights, name) != getattr(WeightsConfig(), name):
+        is_read = transport in readers or (name == "dir" and stages_there)
+        if not is_read and getattr(config.weights, name) != getattr(WeightsConfig(), name):
             warn(f"weights.{name} has no effect, since this run uses neither {' nor '.join(readers)}.")
     if transport in _READ_BY["dir"] and (config.weights.dir or layout.cluster):
-        _check_shared("weights.dir", weights_dir, [*layout.trainer, *layout.rollout.slots])
+        check_shared("weights.dir", weights_dir, [*layout.trainer, *layout.rollout.slots])
     if layout.cluster:
         evaluation = layout.evaluation.slots if layout.evaluation else ()
-        _check_shared("run.dir", config.run.dir, [*layout.trainer, *evaluation])
+        check_shared("run.dir", config.run.dir, [*layout.trainer, *evaluation])
         if (model := Path(config.model.path)).is_absolute():
             _check_seen(
                 "model.path", model / "config.json", [*layout.trainer, *layout.rollout.slots, *evaluation]
             )
 
 
-def _check_shared(key: str, folder: Path, slots: Sequence[Slot]) -> None:
+def check_shared(key: str, folder: Path, slots: Sequence[Slot]) -> None:
     """A folder of the same name on another machine's own disk would pass a simpler check."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

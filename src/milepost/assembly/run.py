@@ -12,6 +12,7 @@ import torch
 
 from milepost.algorithms.algorithm import Columns
 from milepost.assembly.prompts import Prompts
+from milepost.assembly.turns import Turns
 from milepost.checkpoints import Export
 from milepost.checkpoints.saver import Saver
 from milepost.engines.fleet import Fleet
@@ -41,8 +42,9 @@ class Run:
     device: torch.device
     """This process's."""
     trainer: Trainer
-    take_turns: bool
-    """The engines' caches and the trainer's passes use the same memory."""
+    turns: Turns | None
+    """If the engines' caches and the trainers use the same memory."""
+    evaluates_on_fleet: bool
     faculty: Faculty | None
     learner: Learner
     trainer_thread: Executor
@@ -56,25 +58,27 @@ class Run:
         # First in and so last out: the last checkpoint is taken when nothing else moves.
         await running.enter_async_context(self.saver)
         self.recorder.progress.phase("starting the engines")
-        for part in (self.fleet, self.evaluation_fleet, self.scheduler, self.evaluator):
+        for part in (self.turns, self.fleet, self.evaluation_fleet, self.scheduler, self.evaluator):
             if part:
                 await running.enter_async_context(part)
         # Only now, when the engines have taken their memory, can the trainer size its micro-batches.
-        if self.take_turns:
-            await self.fleet.sleep()
+        if self.turns:
+            await self.turns.to_trainers()
         self.recorder.progress.note(await self.on_trainer_thread(self.describe))
         # Or each full collection would walk PyTorch's and transformers' objects, while the engine waits.
         gc.freeze()
         running.callback(gc.unfreeze)
         if self.first_step > 1 or not self.fleet.starts_with_the_model:
             await self.update_engines(self.first_step - 1)
-        elif self.take_turns:
-            await self.fleet.wake()
+
+    async def hand_to_engines(self) -> None:
+        if self.turns:
+            await self.turns.to_engines()
 
     async def hand_to_trainer(self) -> None:
         await self.fleet.release_weights()
-        if self.take_turns:
-            await self.fleet.sleep()
+        if self.turns:
+            await self.turns.to_trainers()
 
     async def consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
         """It changes no state, so a run that loses a teacher can still save its last step."""
@@ -94,15 +98,14 @@ class Run:
         return await self.on_trainer_thread(lambda: self.learner.learn(groups, taught, version))
 
     async def update_engines(self, version: int) -> None:
-        if self.take_turns:  # An engine needs memory to receive in.
-            await self.on_trainer_thread(self.trainer.release_memory)
+        if self.turns:
+            await self.turns.make_room_to_receive()
         await self.fleet.update_weights(version, self.trainer.source)
-        if self.take_turns:  # Sending has taken some again.
-            await self.on_trainer_thread(self.trainer.release_memory)
-            await self.fleet.wake()
 
     async def evaluate(self, step: int) -> None:
         if self.evaluator:
+            if self.evaluates_on_fleet and self.evaluator.is_due(step):
+                await self.hand_to_engines()
             await self.evaluator.after_step(step)
 
     async def on_trainer_thread(self, work: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.layout import Site
+from milepost.assembly.preflight import check_shared
 from milepost.config import Config
 from milepost.config.sglang import SglangConfig
 from milepost.engines.native import plan_cache_tokens
@@ -20,6 +22,7 @@ from milepost.engines.sglang.lora.layout import AdapterLayout
 from milepost.engines.sglang.lora.suitability import adapter_refusals
 from milepost.engines.sglang.mixtures import misreadings
 from milepost.engines.sglang.routed import Launcher, RoutedFleet
+from milepost.engines.sglang.staging import Staging
 from milepost.engines.sglang.suitability import conflicts
 from milepost.engines.sglang.terms import Keys, Terms
 from milepost.engines.supervised import SupervisedFleet
@@ -43,10 +46,21 @@ class SglangBuilder:
     threads: int
     log_of: Callable[[int | str], Path]
     warn: Callable[[str], None]
+    staging: Staging | None
 
     def build(
         self, site: Site, name: str, most_episodes: int, open_transport: Callable[[], Transport | None]
     ) -> SupervisedFleet:
+        terms = self._terms(site, most_episodes)
+        with ExitStack() as stack:
+            if self.staging:
+                check_shared("weights.dir", self.staging.home, site.slots)
+                stack.enter_context(self.staging)
+            fleet = self._fleet(site, name, terms, open_transport)
+            fleet.belongings.push(stack.pop_all())
+        return fleet
+
+    def _terms(self, site: Site, most_episodes: int) -> Terms:
         rollout, settings = self.config.rollout, self.config.sglang
         running = min(rollout.max_running_requests, most_episodes)
         rollout = rollout.model_copy(
@@ -69,17 +83,24 @@ class SglangBuilder:
             routes,
             bool(pictured),
             self._adapter_layout(),
+            self.staging,
         )
         if terms.eyes:
             for prompt in pictured:
                 terms.eyes.check(prompt.tokens, prompt.images)
         for misreading in misreadings(terms.shape):
             raise InputError(f"SGLang {misreading}")
-        if terms.model.renames_experts():
+        if not self.staging and terms.model.renames_experts():
             raise InputError(
                 "model.path was saved with save_original_format=False, and SGLang may skip its experts. "
                 "Load it with transformers, and save it again without that."
             )
+        return terms
+
+    def _fleet(
+        self, site: Site, name: str, terms: Terms, open_transport: Callable[[], Transport | None]
+    ) -> SupervisedFleet:
+        settings = self.config.sglang
         launchers = self._launchers(site, terms) or [
             self._attacher(url, terms, self.log_of(number)) for number, url in enumerate(settings.urls)
         ]

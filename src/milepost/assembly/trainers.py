@@ -108,8 +108,9 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
         nonlocal base
         config, shape = plan.config, replace(plan.inputs.architecture, is_critic=is_critic)
         train = config.critic_training if is_critic else config.train
-        train = train.model_copy(update={"scratch_dir": plan.scratch_dir})
+        train = train.model_copy(update=plan.placement)
         keep_reference = config.algorithm.kl_coef > 0 and not is_critic
+        keeps_weights = layout.sends_from_weights and not is_critic
         staging = layout.staging_bytes(weight_bytes(plan.inputs, layout))
         if not layout.trainer_is_here:
             from milepost.trainers.fsdp import RankSettings, ShardedTrainer
@@ -126,6 +127,7 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
                 config.run.seed,
                 is_critic,
                 config.rollout.precision,
+                keeps_weights,
             )
             logs = plan.folder.logs / "critic" if is_critic else plan.folder.logs
             return stack.enter_context(ShardedTrainer(settings, shape, layout.trainer, threads, logs))
@@ -140,7 +142,15 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
         untrained = {} if config.lora or is_critic else pretrained.untrained
         overlaps = layout.rollout.embedded and (config.schedule.max_staleness > 0 or len(plans) > 1)
         return DeviceTrainer(
-            masters, layout.dtype, train, config.run.steps, keep_reference, staging, untrained, overlaps
+            masters,
+            layout.dtype,
+            train,
+            config.run.steps,
+            keep_reference,
+            staging,
+            untrained,
+            overlaps,
+            keeps_weights,
         )
 
     trainers = [

@@ -17,6 +17,7 @@ from milepost.assembly.prompts import Prompts
 from milepost.assembly.replay import NoFleet
 from milepost.assembly.run import Run
 from milepost.assembly.trainers import Trainers, check_trainers, engine_bytes, load_trainers
+from milepost.assembly.turns import Turns
 from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Part, Saver
 from milepost.config import Config, DataFile
@@ -99,6 +100,7 @@ def _build(
 ) -> Run:
     config, start, folder, progress, inputs = plan.config, plan.start, plan.folder, plan.progress, plan.inputs
     trainer, critic = trainers
+    lenders = [own for own in trainers if own] if plan.layout.take_turns and config.rolls_out else []
     snapshots = Snapshots(
         folder.snapshots, partial(trainer.snapshot, whole_state=False, copy=True), inputs.export
     )
@@ -107,7 +109,7 @@ def _build(
     elif config.is_supervised:
         sampling = _supervision(config, inputs, trainer, thread, snapshots, folder)
     else:
-        fleets = (shared, None) if shared else _build_fleets(plan, trainer, thread, threads)
+        fleets = (shared, None) if shared else _build_fleets(plan, trainer, lenders, thread, threads)
         sampling = _build_sampling(plan, *fleets, faculty, snapshots)
     neighbour = None if plan.layout.trainer_is_here else trainer
     judge = Critic(critic, neighbour) if critic else None
@@ -134,7 +136,8 @@ def _build(
         prompts=Prompts(config, inputs),
         device=plan.layout.own_device,
         trainer=trainer,
-        take_turns=plan.layout.take_turns,
+        turns=Turns(sampling.fleet, lenders, thread) if lenders else None,
+        evaluates_on_fleet=bool(config.eval and config.eval.mode == "shared"),
         faculty=faculty,
         learner=learner,
         trainer_thread=thread,
@@ -192,20 +195,29 @@ def _build_sampling(
 
 
 def _build_fleets(
-    plan: Plan, trainer: Trainer, thread: WorkThread, threads: int
+    plan: Plan, trainer: Trainer, lenders: Sequence[Trainer], thread: WorkThread, threads: int
 ) -> tuple[Fleet, Fleet | None]:
     """The one that rolls out, and evaluation's own if it has one."""
     config, inputs, layout = plan.config, plan.inputs, plan.layout
     rank_bytes = pass_bytes(
         inputs.architecture, layout.device, not layout.trainer_is_here, config.train.expert_ranks
     )
+    # On a CPU, a pause cannot free all that it saves.
+    lent_bytes = sum(lender.lent_bytes for lender in lenders) * (layout.device.type == "cuda")
+
+    def load_model() -> Model:
+        model = _model_of(trainer).for_engine()
+        for lender in lenders:  # The engine is about to take its cache.
+            lender.sleep()
+        return model
+
     builder = FleetBuilder(
         config,
         inputs,
         layout.dtype,
-        layout.cache_bytes(engine_bytes(config, inputs, layout), rank_bytes),
+        layout.cache_bytes(engine_bytes(config, inputs, layout), rank_bytes, lent_bytes),
         threads,
-        lambda: _model_of(trainer).for_engine(),
+        load_model,
         plan.folder.logs,
         plan.weights_dir,
         plan.progress.warn,

@@ -125,6 +125,10 @@ class SglangConfig(Section):
         return Parallelism(*(_size(self.options, name) for name in _SIZES[:4]))
 
     @property
+    def expert_ranks(self) -> int:
+        return _size(self.options, "ep-size")
+
+    @property
     def gpus_per_engine(self) -> int:
         return self.parallelism.gpus
 
@@ -146,6 +150,23 @@ class SglangConfig(Section):
         for key, is_set in for_launching.items():
             if self.urls and is_set:
                 raise ValueError(f"{key} has no effect on the running servers of sglang.urls. Remove one")
+
+    def check_precision(self, key: str, name: str) -> None:
+        """Raises ValueError unless servers can take updates in the low precision that `key` is set to."""
+        if name != "fp8":
+            why = (
+                "implements only for Intel's GPUs in the layout that Milepost writes"
+                if name == "mxfp8"
+                else "repacks for its kernels as it loads, so that Milepost cannot prove what a server holds"
+            )
+            raise ValueError(
+                f'{key} is "{name}", which SGLang {why}. Use "fp8", or set rollout.backend to "native"'
+            )
+        if self.urls:
+            raise ValueError(
+                f'{key} is "fp8", for which servers must start from weights that the run packs. '
+                "Remove it, or sglang.urls"
+            )
 
     @model_validator(mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -43,6 +44,8 @@ class SupervisedFleet(Fleet):
         """Of the current weights, while it can be sent."""
         self._source: Source | None = None
         self._delivering = asyncio.Lock()
+        self.belongings = ExitStack()
+        """What must last as long as its engines do."""
 
     async def __aenter__(self) -> Self:
         engines = range(len(self._launchers))
@@ -55,9 +58,10 @@ class SupervisedFleet(Fleet):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await cancel_all(self._supervisors)
-        if self._transport:
-            await self._transport.close()
+        with self.belongings:
+            await cancel_all(self._supervisors)
+            if self._transport:
+                await self._transport.close()
 
     async def update_weights(self, version: int, source: Source) -> None:
         """Does not wait for an engine that is down. That one gets the weights before it gets any work."""

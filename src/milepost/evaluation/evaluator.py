@@ -62,7 +62,7 @@ class Evaluator:
         if not self._has_started:
             self._has_started = True
             self._skip_interrupted(step)
-        if self._is_due(step):
+        if self.is_due(step):
             await self._start(step)
 
     async def finish(self) -> None:
@@ -71,7 +71,7 @@ class Evaluator:
             await asyncio.wait(self._pending.values(), return_when=asyncio.FIRST_COMPLETED)
             self._collect_ended()
 
-    def _is_due(self, step: int) -> bool:
+    def is_due(self, step: int) -> bool:
         return self._config.is_due(step, self._steps)
 
     async def _start(self, step: int) -> None:
@@ -114,7 +114,7 @@ class Evaluator:
         # Not the last row of any kind: a skip for backlog is written ahead of the points that wait.
         last_measured = max((row["step"] for row in rows if "skipped" not in row), default=0)
         for step in range(last_measured, resumed_step):
-            if self._is_due(step) and step not in recorded:
+            if self.is_due(step) and step not in recorded:
                 self._record(step, self._all_skipped("The run was interrupted before this was measured."))
 
     def _all_skipped(self, reason: str) -> list[Result]:

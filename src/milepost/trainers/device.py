@@ -13,8 +13,10 @@ from milepost.models import NOTHING_MORE, Model, NamedWeights, TokenScores, Want
 from milepost.trace import Ints, Trace
 from milepost.trainers.batching import micro_batches, rows_of
 from milepost.trainers.columns import ColumnWeights, Resident
+from milepost.trainers.dithering import dither
 from milepost.trainers.memory import Budget, plan_budget
 from milepost.trainers.packing import MicroBatch
+from milepost.trainers.pausing import Pause
 from milepost.trainers.placement import make_optimizer
 from milepost.trainers.protocol import Backward, Loss, Snapshot, Update
 from milepost.trainers.scoring import Scorer, Tally, in_trace_order, inputs_for, score_traces, upload_inputs
@@ -43,15 +45,18 @@ class DeviceTrainer:
         reserved_bytes: int = 0,
         untrained: Mapping[str, Tensor] | None = None,
         beside_rollout: bool = False,
+        keeps_weights: bool = False,
     ) -> None:
         """Takes over `masters`, whose trained weights are fp32, and computes in `dtype`, for so many `steps`.
 
         `reserved_bytes` will still look free when micro-batches are sized, but are another's.
         It is `beside_rollout` if an engine in this process may be at work during its passes.
+        It `keeps_weights` in its sleep if an engine may ask for them then.
         """
         self._config, self._reserved_bytes, self._untrained = config, reserved_bytes, untrained or {}
         self.dtype, self._beside_rollout = dtype, beside_rollout
         self.model = masters if dtype == masters.dtype else masters.copy(dtype)
+        dither(WholeWeights(masters.named_weights().items()).shards(), masters.architecture, dtype)
         casts = () if self.model is masters else self.model.trained()
         self.optimizer = make_optimizer([p.detach() for p in masters.trained()], config, steps, casts=casts)
         for parameter, total in zip(self.model.trained(), self.optimizer.gradients, strict=True):
@@ -59,6 +64,13 @@ class DeviceTrainer:
         self._reference = self.model if self.model.architecture.adapter else None
         if keep_reference and not self._reference:
             self._reference = self.model.copy()
+        weights = self.model.trained() * (not keeps_weights)
+        if casts and isinstance(self.optimizer.masters, Resident):
+            weights += self.optimizer.masters.tensors
+        if self._reference and self._reference is not self.model:
+            weights += self._reference.trained()
+        self._pause = Pause(self.optimizer, weights, config)
+        self.lent_bytes = self._pause.nbytes
         self._resumed: Position | None = None
         self.source = LocalSource(self.weights(), self.model.architecture.packing)
 
@@ -110,6 +122,12 @@ class DeviceTrainer:
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
+    def sleep(self) -> None:
+        self._pause.sleep()
+
+    def wake(self) -> None:
+        self._pause.wake()
+
     def weights(self) -> NamedWeights:
         """Those that make a version, as the model computes with them."""
         return self.model.published_weights().items()
@@ -122,6 +140,7 @@ class DeviceTrainer:
         return Position(self.optimizer.updates, self.budget.tokens, self.budget.stretched_tokens, self.dtype)
 
     def can_copy_state(self) -> bool:
+        self._pause.check_awake()
         if self._config.optimizer_state == "disk":
             return False
         masters = self.model.named_views(self.optimizer.masters.tensors)
@@ -130,6 +149,7 @@ class DeviceTrainer:
         return size <= COPY_SHARE * free_bytes(torch.device("cpu"))
 
     def snapshot(self, *, whole_state: bool, copy: bool) -> Snapshot:
+        self._pause.check_awake()
         weights = self.model.published_weights().items()
         parts: Mapping[str, WholeWeights] = (
             dict(zip((MODEL, MEANS, SQUARES), self._state(beside_masters=weights), strict=True))
@@ -157,6 +177,7 @@ class DeviceTrainer:
         ]
 
     def _pack(self, traces: Sequence[Trace]) -> Iterable[MicroBatch]:
+        self._pause.check_awake()
         shape, budget = self.model.architecture, self.budget
         return micro_batches(traces, self._config, shape, budget.tokens, budget.stretched_tokens)
 

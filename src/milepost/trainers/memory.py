@@ -5,10 +5,13 @@ from typing import NamedTuple
 import torch
 
 from milepost.config import TrainConfig
+from milepost.hardware import DTYPES
 from milepost.models import Architecture, Decoder, Model
 from milepost.models.head import chunk_bytes
 from milepost.trainers.snapshots import Position
+from milepost.trainers.streaming.buckets import BUCKET_ELEMENTS
 from milepost.trainers.streaming.footprint import Footprint, footprint, is_streamed, stores_masters
+from milepost.trainers.streaming.stores import STAGING_BUFFERS
 
 _USABLE_SHARE = 0.8
 """Allocators waste the rest."""
@@ -76,8 +79,27 @@ def state_bytes(
 
 def streamed_bytes(shape: Architecture, dtype: torch.dtype, sharded: bool, config: TrainConfig) -> Footprint:
     """Of one rank."""
+    return footprint(_trained_by_a_rank(shape, config), config, _is_cast(dtype, sharded))
+
+
+def paused_bytes(
+    shape: Architecture, dtype: torch.dtype, sharded: bool, config: TrainConfig, has_reference: bool
+) -> Footprint:
+    """The most that one rank's pause takes."""
+    if config.paused_state == "device":
+        return Footprint()
+    is_cast = _is_cast(dtype, sharded)
+    masters = 0 if stores_masters(config, is_cast) else 4
+    moments = 2 * DTYPES[config.optimizer_moments].itemsize if config.optimizer_state == "device" else 0
+    each = masters + moments + dtype.itemsize * (is_cast + has_reference)
+    if config.paused_state == "host":
+        return Footprint(host=each * _trained_by_a_rank(shape, config))
+    return Footprint(host=STAGING_BUFFERS * BUCKET_ELEMENTS, disk=each * _trained_by_a_rank(shape, config))
+
+
+def _trained_by_a_rank(shape: Architecture, config: TrainConfig) -> int:
     trained = shape.parameters + shape.adapter_parameters - frozen_parameters(shape, config)
-    return footprint(trained // (config.ranks // config.replicas), config, _is_cast(dtype, sharded))
+    return trained // (config.ranks // config.replicas)
 
 
 def _is_cast(dtype: torch.dtype, sharded: bool) -> bool:
@@ -117,8 +139,6 @@ def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: boo
     # What a layer saves: two sums and their norms, qkv before and after RoPE, attention, and the MLP's.
     values = 4 * shape.hidden_size + 2 * shape.qkv_size + shape.query_heads * shape.head_dim
     values += _mlp_values(shape, config)
-    if (plan := shape.quantisation) and plan.in_training and plan.format.rounds_tokens:
-        values += shape.query_heads * shape.head_dim  # Attention's result, which is saved unrounded as well.
     if config.sequence_ranks > 1:  # Attention's inputs and result, once more as they were traded.
         values += shape.qkv_size + shape.query_heads * shape.head_dim
     # The plain kernels work in fp32, and save their intermediates too.

@@ -62,6 +62,9 @@ class Optimizer(ABC):
         self.updates = updates
 
     @abstractmethod
+    def moments_on_device(self) -> list[Tensor]: ...
+
+    @abstractmethod
     def _update(self, lr: float) -> None:
         """Applies the gradients, which are already divided and clipped."""
 
@@ -96,6 +99,9 @@ class ResidentOptimizer(Optimizer):
         super().__init__(gradients, config, steps, shards)
         self.masters, self.means, self.squares = map(Resident, (masters, means, squares))
         self._tensors = Tensors(masters, gradients, means, squares, [m.new_zeros(()) for m in masters])
+
+    def moments_on_device(self) -> list[Tensor]:
+        return [*self.means.tensors, *self.squares.tensors]
 
     def resume(self, updates: int) -> None:
         super().resume(updates)

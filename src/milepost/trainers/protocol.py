@@ -102,6 +102,15 @@ class Trainer(Protocol):
     def release_memory(self) -> None:
         """Gives up what its passes took, for an engine on the same GPU."""
 
+    @property
+    def lent_bytes(self) -> int:
+        """What each rank gives up in `sleep`, besides that."""
+
+    def sleep(self) -> None:
+        """Between two steps. Until `wake`, nothing may use it, nor its source unless it keeps its weights."""
+
+    def wake(self) -> None: ...
+
     def position(self) -> Position: ...
 
     def can_copy_state(self) -> bool:

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
+from milepost.accelerators import has_cuda_ipc
 from milepost.errors import InputError
 from milepost.weights.broadcast import BroadcastTransport
 from milepost.weights.delta import DeltaTransport
 from milepost.weights.p2p import PeerTransport
 from milepost.weights.parcels import ParcelTransport
-from milepost.weights.parcels.cuda_ipc import has_cuda_ipc
 from milepost.weights.parcels.shared_memory import has_shared_memory
 from milepost.weights.protocol import Transport
 

@@ -54,6 +54,15 @@ def test_weights_are_hashed_in_the_servers_dtype():
     assert digests({"model.norm.weight": norm}, 1, torch.bfloat16) == [sha(norm.bfloat16().view(torch.int16))]
 
 
+def test_fp8_codes_keep_their_bits_and_their_scales_are_sliced_with_them():
+    codes, scales = torch.randn(128, 256).to(torch.float8_e4m3fn), torch.randn(1, 2)
+    weights = {"mlp.down_proj.weight": codes, "mlp.down_proj.weight_scale_inv": scales}
+    assert digests_in(weights, tuple(parameters_of(weights)), Slicing(2, 2, torch.bfloat16)) == {
+        "mlp.down_proj.weight": list(map(sha, codes.view(torch.uint8).chunk(2, 1))),
+        "mlp.down_proj.weight_scale_inv": list(map(sha, scales.chunk(2, 1))),
+    }
+
+
 def first_mixture(folder, family, slicing):
     """Its weights and SGLang's digests, by their names within the block."""
     model = Pretrained(str(save_model(folder, family)))

@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from milepost.config import ModelConfig
 from milepost.models import Pretrained, shard_files
+from milepost.models.quantisation.selection import quantised
 from milepost.weights import TransportError, checksums
 from milepost.weights.delta import scratch as scratch_module
 
@@ -76,6 +78,23 @@ def test_the_folder_loads_in_transformers_with_its_untrained_tensors(
     assert (len(list(folder.glob("*.safetensors"))) > 1) == (file_bytes < 2**31)
     assert run.is_held_by(engine)
     assert {piece.name: piece.checksum for piece in engine.mirror.pieces} == checksums(run.weights.items())
+
+
+@pytest.mark.parametrize(
+    ("precision", "method", "exceptions"),
+    [("fp8", "fp8", "modules_to_not_convert"), ("mxfp4", "compressed-tensors", "ignore")],
+)
+def test_a_packed_folder_describes_itself(model, new_run, engine, precision, method, exceptions):
+    config = ModelConfig(path=model.name, precision=precision, keep_bf16=("layers.0.mlp.down_proj",))
+    plan = quantised(model, model.architecture, config, None).quantisation
+    # With so few ids, the largest tensor is one of codes.
+    weights = {name: (each[:2] if "embed" in name else each).bfloat16() for name, each in model.weights()}
+    run = new_run(dict(plan.pack(weights.items(), torch.bfloat16, torch.device("cpu"))))
+    run.train(1)
+    run.send(engine)
+    written = json.loads((engine.mirror.folder / "config.json").read_text())
+    assert (written["dtype"], written["quantization_config"]["quant_method"]) == ("bfloat16", method)
+    assert written["quantization_config"][exceptions] == ["lm_head", "model.layers.0.mlp.down_proj"]
 
 
 @pytest.mark.parametrize("name", ["000002*.delta", "000003*.delta", "000002.json", "000003.json"])

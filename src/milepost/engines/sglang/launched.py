@@ -11,6 +11,7 @@ from milepost.engines.http.client import url_of
 from milepost.engines.protocol import EngineLost
 from milepost.engines.sglang.client import Relay, SglangClient
 from milepost.engines.sglang.entry import Command
+from milepost.engines.sglang.fp8 import REWRITING
 from milepost.engines.sglang.lora.suitability import adapter_options
 from milepost.engines.sglang.mixtures import ROUTES_OPTION, SEPARATE_SHARED_OPTION
 from milepost.engines.sglang.proof import Prover
@@ -29,7 +30,7 @@ def server_options(config: SglangConfig, terms: Terms, on_gpus: bool, cache_toke
     caches, context = config.parallelism.caches, terms.context_tokens + _SPARE_TOKENS
     running = math.ceil(terms.rollout.max_running_requests / caches) * config.parallelism.attention_data
     options = {
-        "model-path": terms.model.name,
+        "model-path": terms.model_path,
         "device": "cuda" if on_gpus else "cpu",
         "dtype": terms.dtype_name,
         "context-length": context,
@@ -96,6 +97,19 @@ class LaunchedServer(SglangServer):
 
     async def _check_model(self, prover: Prover) -> None:
         """It has just read `model.path`, so this shows whether its layout is the one that we expect."""
+        await (self._check_packed(prover) if self._terms.is_packed else self._check_plain(prover))
+        self.client.version = 0
+
+    async def _check_packed(self, prover: Prover) -> None:
+        """No weaker proof will do: it would pass new codes that were loaded over rewritten ones."""
+        try:
+            differences = await prover.differences_from_start(thorough=True)
+        except ValueError as error:
+            raise self._refusal(f"lacks some of the FP8 model's tensors. {REWRITING}\n{error}") from error
+        if differences:
+            raise self._refusal(f"does not hold {differences[0].name} as it was given. {REWRITING}")
+
+    async def _check_plain(self, prover: Prover) -> None:
         try:
             differences = await prover.differences_from_start(thorough=False)
         except ValueError as error:
@@ -107,4 +121,3 @@ class LaunchedServer(SglangServer):
                 )
         if differences:
             prover.weaken(f"it holds {differences[0].name} in a form of its own")
-        self.client.version = 0

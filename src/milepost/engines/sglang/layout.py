@@ -2,14 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from milepost.kernels.elements import E4M3
 from milepost.models import Mixture
 from milepost.models.architecture import DecoderMixture, dtype_of
+from milepost.models.quantisation.checkpoints import SCALES
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 FUSED_INTO = {part: whole for whole, parts in FUSED.items() for part in parts}
@@ -44,15 +46,17 @@ class Slicing(NamedTuple):
     """The experts are dealt to so many runs of ranks, and each run slices its own."""
 
 
-def parameters_of(names: Iterable[str], mixture: Mixture | None = None) -> list[Parameter]:
+def parameters_of(names: Collection[str], mixture: Mixture | None = None) -> list[Parameter]:
+    plain = {name for name in names if not name.endswith(SCALES)}
     parameters = set(_parameters_of_mixture(mixture) if isinstance(mixture, DecoderMixture) else ())
     taken = {source for parameter in parameters for source in parameter.sources}
-    for name in set(names) - taken:
+    for name in plain - taken:
         *path, module, leaf = name.split(".")
         whole = FUSED_INTO.get(module, module)
         own, *sources = (".".join([*path, part, leaf]) for part in (whole, *FUSED.get(whole, [whole])))
         parameters.add(Parameter(own, tuple(sources), dtype_of(name, torch.bfloat16) == torch.float32))
-    return sorted(parameters)
+    scales = [_scales_of(each) for each in parameters if each.sources[0] + SCALES in names]
+    return sorted([*parameters, *scales])
 
 
 def digests_of(parameter: Parameter, sources: Sequence[Tensor], slicing: Slicing) -> list[str]:
@@ -61,9 +65,15 @@ def digests_of(parameter: Parameter, sources: Sequence[Tensor], slicing: Slicing
     for rank in range(slicing.ranks):
         digest = hashlib.sha256()
         for rows in _held_by(rank, parameter, [tensor.detach() for tensor in sources], slicing):
-            digest.update(rows.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+            held = rows.to("cpu", E4M3 if rows.dtype == E4M3 else dtype)
+            digest.update(held.contiguous().view(-1).view(torch.uint8).numpy().data)
         digests.append(digest.hexdigest())
     return digests
+
+
+def _scales_of(codes: Parameter) -> Parameter:
+    """They are fused and sliced as their codes are, since no block is ever cut."""
+    return Parameter(codes.name + SCALES, tuple(source + SCALES for source in codes.sources), is_fp32=True)
 
 
 def _parameters_of_mixture(mixture: DecoderMixture) -> Iterator[Parameter]:
@@ -78,13 +88,14 @@ def _parameters_of_mixture(mixture: DecoderMixture) -> Iterator[Parameter]:
 
 
 def _held_by(rank: int, parameter: Parameter, sources: list[Tensor], slicing: Slicing) -> list[Tensor]:
-    if parameter.name.endswith(_GATES_AND_UPS):
+    names = [name.removesuffix(SCALES) for name in parameter.sources]
+    if _GATES_AND_UPS in parameter.name:
         is_stack = sources[0].ndim == 3
         matrices = [half for expert in sources[0] for half in expert.chunk(2)] if is_stack else sources
         return _expert_slices(matrices, 0, slicing, rank)
-    if parameter.name.endswith(_DOWNS):
+    if _DOWNS in parameter.name:
         return _expert_slices(list(sources[0]) if sources[0].ndim == 3 else sources, 1, slicing, rank)
-    named = zip(parameter.sources, sources, strict=True)
+    named = zip(names, sources, strict=True)
     return [rows for name, tensor in named for rows in _slices(name, tensor, slicing, rank)]
 
 

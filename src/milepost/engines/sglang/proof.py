@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from milepost.engines.http.connection import Connection
 from milepost.engines.sglang.layout import Parameter, Slicing, parameters_of
 from milepost.engines.sglang.matching import Held, as_held, guess_parameters, match
 from milepost.engines.sglang.mixtures import may_fuse_shared_experts, rearrangements
+from milepost.engines.sglang.scales import METHODS, as_named_there
 from milepost.engines.sglang.terms import Terms
 from milepost.engines.sglang.wire import Checksums, ServerInfo
 from milepost.engines.sglang.witnesses import Digests, Witness, witness_of
@@ -20,7 +21,22 @@ PART_BYTES = 256 * 2**20
 _CPU_MLP_MULTIPLE = 32
 _TOWERS = ("visual.", "vision_tower.", "multi_modal_projector.")
 """No update changes them."""
-_REARRANGING = ("quantization", "modelopt-quant", "attn-cp-size", "dcp-size", "rl-on-policy-target")
+_REARRANGING = ("modelopt-quant", "attn-cp-size", "dcp-size", "rl-on-policy-target")
+
+
+def unknown_layouts(info: ServerInfo, terms: Terms) -> Iterator[str]:
+    """Why a server may hold a decoder's weights otherwise than `layout` says."""
+    shape, ranks = terms.shape, info.tp_size
+    ours = METHODS if terms.is_packed else ()  # On some GPUs, SGLang copies that from the model's config.
+    if info.is_set("quantization") and info.value_of("quantization") not in ours:
+        yield "it runs with --quantization"
+    yield from (f"it runs with --{option}" for option in _REARRANGING if info.is_set(option))
+    if info.attn_dp_size > 1:
+        yield "it runs with --attn-dp-size"
+    yield from rearrangements(info, shape)
+    is_uneven = any(size % (_CPU_MLP_MULTIPLE * ranks) for size in _mlp_sizes(shape))
+    if info.device == "cpu" and (is_uneven or shape.key_heads % ranks):
+        yield "on a CPU it pads this model's layers"
 
 
 class Prover:
@@ -93,20 +109,15 @@ class Prover:
         self._terms.warn_once(at_start if self._terms.lora else in_updates)
 
     def _expect_layout(self, info: ServerInfo) -> None:
-        shape, ranks = self._terms.shape, info.tp_size
-        self._parameters = parameters_of(self._terms.starting_weights, shape.mixture)
+        terms, shape = self._terms, self._terms.shape
+        self._parameters = parameters_of(terms.starting_weights, shape.mixture)
+        if staging := terms.staging:
+            adapted = terms.lora.targets if terms.lora else []
+            self._parameters = [as_named_there(p, staging.renames_scales, adapted) for p in self._parameters]
         if may_fuse_shared_experts(info, shape):  # It would refuse their names.
             self._parameters = [p for p in self._parameters if ".shared_experts." not in p.name]
-        for option in _REARRANGING:
-            if info.is_set(option):
-                self.weaken(f"it runs with --{option}")
-        if info.attn_dp_size > 1:
-            self.weaken("it runs with --attn-dp-size")
-        for reason in rearrangements(info, shape):
+        for reason in unknown_layouts(info, terms):
             self.weaken(reason)
-        is_uneven = any(size % (_CPU_MLP_MULTIPLE * ranks) for size in _mlp_sizes(shape))
-        if info.device == "cpu" and (is_uneven or shape.key_heads % ranks):
-            self.weaken("on a CPU it pads this model's layers")
 
     async def _find_parameters(self, witness: Witness) -> None:
         guesses = guess_parameters(self._terms.starting_weights)

@@ -133,6 +133,8 @@ class SglangServer(WatchedEngine):
     async def take_folder(self, version: int, folder: Path) -> float:
         if self._terms.lora:
             return await self._take_adapter(version, folders.from_snapshot, folder)
+        if staging := self._terms.staging:
+            folder = await asyncio.to_thread(staging.as_served, version, folder)
         return await self._load(version, folder, witness_of(await asyncio.to_thread(map_folder, folder)))
 
     async def take_delta(self, version: int, folder: Path) -> float:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from milepost.config import MAX_KEPT_TOKENS, RolloutConfig
 from milepost.config.sglang import UNSOUND_OPTIONS, Parallelism
+from milepost.engines.sglang.fp8 import OR_NO_FP8
 from milepost.engines.sglang.lora.suitability import adapter_faults
 from milepost.engines.sglang.mixtures import route_faults
+from milepost.engines.sglang.proof import unknown_layouts
 from milepost.engines.sglang.terms import Terms
 from milepost.engines.sglang.wire import ServerInfo
 
@@ -19,6 +23,11 @@ def conflicts(sizes: Parallelism, speculation: str | None, terms: Terms) -> Iter
     speculation, rollout = speculation and speculation.upper(), terms.rollout
     transport = terms.transport if terms.replaces_weights else None
     has_draft, joins_groups = speculation not in _WITHOUT_DRAFT_MODEL, sizes.takes_broadcasts
+    if terms.is_packed and terms.dtype != torch.bfloat16:
+        yield (
+            f"would compute in {terms.dtype_name}, beside which SGLang takes no FP8. "
+            'Set model.precision to "bf16" and rollout.precision to "fp8".'
+        )
     if terms.lora and sizes.caches > 1:
         yield (
             "has --dp-size or --attn-dp-size, with which SGLang cannot change adapters as a run needs. "
@@ -56,6 +65,11 @@ def faults(info: ServerInfo, terms: Terms) -> Iterator[str]:
         yield from adapter_faults(info, terms.lora, terms.shape)
     if terms.records_routes:
         yield from route_faults(info)
+    for reason in unknown_layouts(info, terms) if terms.is_packed else ():
+        yield (
+            f"cannot be shown to hold the trainer's FP8 codes and scales, because {reason}. Change that in "
+            f"sglang.args, where experts need --moe-runner-backend triton, {OR_NO_FP8}"
+        )
     for option, harm in UNSOUND_OPTIONS.items():
         if info.is_set(option):
             yield f"runs with --{option}, so {harm}. Start it without."

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from milepost.config import RolloutConfig
 from milepost.engines.sglang.images import eyes_of
 from milepost.engines.sglang.labels import Labels, lineage_of
 from milepost.engines.sglang.lora.layout import AdapterLayout
-from milepost.engines.sglang.witnesses import TrainerWitness
+from milepost.engines.sglang.staging import Staging
+from milepost.engines.sglang.witnesses import TrainerWitness, map_folder
 from milepost.models import Pretrained
 from milepost.weights import TransportName
 
@@ -48,6 +50,7 @@ class Terms:
         records_routes: bool = False,
         expects_images: bool = False,
         lora: AdapterLayout | None = None,
+        staging: Staging | None = None,
     ) -> None:
         self.model, self.dtype, self.rollout, self.transport, self.keys = (
             model,
@@ -69,7 +72,23 @@ class Terms:
         self.context_tokens = model.context_limit(rollout.max_context_tokens)
         self.shape = dataclasses.replace(model.architecture, context_tokens=self.context_tokens)
         self.warn_once = functools.cache(warn)
-        with model.reading_weights():
-            self.starting_weights = dict(model.weights())
-        self.labels = Labels(lineage_of(self.starting_weights, dtype))
+        self.staging, self.is_packed = staging, bool(staging and staging.plan)
         self.trainer = TrainerWitness()
+
+    @property
+    def model_path(self) -> str:
+        """What a server starts from."""
+        return str(self.staging.start) if self.staging else self.model.name
+
+    @functools.cached_property
+    def starting_weights(self) -> dict[str, Tensor]:
+        """On first use, so that a run is refused before it has staged a whole model."""
+        if self.staging:
+            staged = map_folder(self.staging.start)
+            return {name: tensor for name, tensor in staged.items() if name not in self.model.untrained}
+        with self.model.reading_weights():
+            return dict(self.model.weights())
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(lineage_of(self.starting_weights, self.dtype))

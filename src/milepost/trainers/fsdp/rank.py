@@ -24,11 +24,13 @@ from milepost.models.quantisation.selection import quantised
 from milepost.runtime.calls import serve_calls
 from milepost.runtime.messages import remote
 from milepost.runtime.workers import Place
+from milepost.trainers.dithering import dither
 from milepost.trainers.fsdp.mesh import make_mesh
 from milepost.trainers.fsdp.model import ShardedModel
 from milepost.trainers.fsdp.weights import ShardedWeights
 from milepost.trainers.memory import Budget, frozen_dtype, plan_budget
 from milepost.trainers.packing import MicroBatch
+from milepost.trainers.pausing import Pause
 from milepost.trainers.placement import make_optimizer
 from milepost.trainers.protocol import Loss, Update
 from milepost.trainers.scoring import Scored, Tally, upload_inputs
@@ -56,6 +58,8 @@ class RankSettings(NamedTuple):
     seed: int = 0
     is_critic: bool = False
     rollout_precision: str | None = None
+    keeps_weights: bool = False
+    """In its sleep, since an engine may ask for them then."""
 
 
 class Pass(NamedTuple):
@@ -125,6 +129,7 @@ class Rank:
             load_model(torch.float32),
             {} if shape.adapter or shape.is_critic else pretrained.untrained,
         )
+        dither(self._model.weights(as_stored=True).shards(), shape, settings.dtype)
         self._reference = self._model if shape.adapter else None
         if settings.keep_reference and not self._reference:
             self._reference = load_model(settings.dtype)
@@ -132,6 +137,10 @@ class Rank:
             self._model.shards, settings.train, settings.steps, self._mesh.shards
         )
         self._model.sum_gradients_into(self._optimizer.gradients)
+        weights = self._model.shards * (not settings.keeps_weights)
+        if self._reference and self._reference is not self._model:
+            weights += self._reference.shards
+        self._pause = Pause(self._optimizer, weights, settings.train)
         self._weights, shards = self._model.weights(as_stored=False), self._mesh.shards
         if shape.packing:
             self._packed = DealtPackedWeights(self._weights, shape.packing, shards.rank(), shards.size())
@@ -188,6 +197,18 @@ class Rank:
         torch.cuda.empty_cache()
 
     @remote
+    def lent_bytes(self) -> int:
+        return self._pause.nbytes
+
+    @remote
+    def sleep(self) -> None:
+        self._pause.sleep()
+
+    @remote
+    def wake(self) -> None:
+        self._pause.wake()
+
+    @remote
     def send(self, work: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self._packed:
             self._packed.refresh()
@@ -196,6 +217,7 @@ class Rank:
     @remote
     def take_snapshot(self, number: int, whole_state: bool, copy: bool) -> int:
         """Returns the bytes of all ranks' files together."""
+        self._pause.check_awake()
         parts = (
             self._state() | {MODEL: self._model.weights(as_stored=True)}
             if whole_state

@@ -96,6 +96,17 @@ class ShardedTrainer:
     def release_memory(self) -> None:
         self._ranks.each(Rank.release_memory)
 
+    @property
+    def lent_bytes(self) -> int:
+        each: list[int] = self._ranks.each(Rank.lent_bytes)
+        return min(each)
+
+    def sleep(self) -> None:
+        self._ranks.each(Rank.sleep)
+
+    def wake(self) -> None:
+        self._ranks.each(Rank.wake)
+
     def position(self) -> Position:
         return Position(self._updates, self.budget.tokens, self.budget.stretched_tokens, self.dtype)
 

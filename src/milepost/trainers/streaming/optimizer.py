@@ -17,7 +17,7 @@ from milepost.trainers.streaming.buckets import Bucket, Buckets
 from milepost.trainers.streaming.footprint import stores_masters
 from milepost.trainers.streaming.ring import Ring
 from milepost.trainers.streaming.rounding import Rounding
-from milepost.trainers.streaming.stores import FileStore, MemoryStore, Store
+from milepost.trainers.streaming.stores import MemoryStore, Store, open_store
 
 
 class StreamedOptimizer(Optimizer):
@@ -39,8 +39,10 @@ class StreamedOptimizer(Optimizer):
         self._buckets = buckets = Buckets([master.shape for master in masters])
         self._casts = casts if stores_masters(config, bool(casts)) else ()
         dtypes = [DTYPES[config.optimizer_moments]] * 2 + [torch.float32] * bool(self._casts)
-        self._columns = [_Stored(_open_store(buckets, dtype, device, config), buckets) for dtype in dtypes]
-        self._ring = Ring([column.store for column in self._columns], buckets, device)
+        place = config.optimizer_state, config.scratch_dir
+        stores = [open_store(buckets, dtype, device, *place) for dtype in dtypes]
+        self._columns = [_Stored(store, buckets) for store in stores]
+        self._ring = Ring(stores, buckets, device)
         self._rounding = Rounding(buckets.size, device) if config.optimizer_moments == "bf16" else None
 
         self.means, self.squares, *stored = self._columns
@@ -53,6 +55,10 @@ class StreamedOptimizer(Optimizer):
         # The device may have no room for the masters and the gradient sums at once, even for a moment.
         gradients = [master.zero_() if stored else torch.zeros_like(master) for master in masters]
         super().__init__(gradients, config, steps, shards)
+
+    def moments_on_device(self) -> list[Tensor]:
+        stores = [column.store for column in self._columns] * (self._config.optimizer_state == "device")
+        return [piece for store in stores if isinstance(store, MemoryStore) for piece in store.pieces]
 
     def resume(self, updates: int) -> None:
         super().resume(updates)
@@ -123,10 +129,3 @@ def _place(part: Tensor) -> int:
     assert part.is_meta
     assert part.is_contiguous()
     return int(part.storage_offset())
-
-
-def _open_store(buckets: Buckets, dtype: torch.dtype, device: torch.device, config: TrainConfig) -> Store:
-    if config.optimizer_state != "disk":
-        return MemoryStore(buckets, dtype, device, on_host=config.optimizer_state == "host")
-    assert config.scratch_dir, "whoever builds a trainer gives the folder its default"
-    return FileStore(buckets, dtype, device, config.scratch_dir)

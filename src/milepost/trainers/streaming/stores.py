@@ -1,4 +1,4 @@
-"""Where an array of optimizer state lies between updates: in memory, or in a scratch file."""
+"""Where an array of a trainer's state lies between updates: in memory, or in a scratch file."""
 
 import errno
 import os
@@ -36,23 +36,32 @@ class Store(Protocol):
         """Raises RunError if any write so far has been lost."""
 
 
+def open_store(
+    buckets: Buckets, dtype: torch.dtype, device: torch.device, place: str, folder: Path | None
+) -> Store:
+    if place != "disk":
+        return MemoryStore(buckets, dtype, device, on_host=place == "host")
+    assert folder, "whoever builds a trainer gives the folder its default"
+    return FileStore(buckets, dtype, device, folder)
+
+
 class MemoryStore:
     def __init__(self, buckets: Buckets, dtype: torch.dtype, device: torch.device, on_host: bool) -> None:
         """`device` is the one that computes."""
         self.dtype, self._size = dtype, buckets.size
         # Pinned in one piece, it would be rounded up to a power of two.
-        self._pieces = [
+        self.pieces = [
             _host_zeros(size, dtype, device) if on_host else torch.zeros(size, dtype=dtype, device=device)
             for _, size, _ in buckets.all
         ]
 
     def read(self, start: int, into: Tensor) -> None:
         for number, ours, theirs in cut(start, len(into), self._size):
-            _copy(self._pieces[number][ours], into[theirs])
+            _copy(self.pieces[number][ours], into[theirs])
 
     def write(self, start: int, values: Tensor) -> None:
         for number, ours, theirs in cut(start, len(values), self._size):
-            _copy(values[theirs], self._pieces[number][ours])
+            _copy(values[theirs], self.pieces[number][ours])
 
     def flush(self) -> None:
         """Memory loses nothing."""
@@ -106,7 +115,7 @@ class FileStore:
             yield
         except OSError as error:
             raise RunError(
-                f"train.scratch_dir: the optimizer's file in {self._folder} could not be {done}: "
+                f"train.scratch_dir: the trainer's file in {self._folder} could not be {done}: "
                 f"{error.strerror}. Free some space there, or set train.scratch_dir to a folder on another "
                 "disk. The same command then resumes from the last checkpoint."
             ) from error
@@ -134,6 +143,6 @@ def _host_zeros(elements: int, dtype: torch.dtype, device: torch.device) -> Tens
         return torch.zeros(elements, dtype=dtype, pin_memory=device.type == "cuda")
     except RuntimeError as error:
         raise RunError(
-            "The host ran out of memory for the optimizer's state. Free some, or set train.optimizer_state "
-            f'to "disk" or train.optimizer_moments to "bf16".\n{error}'
+            "The host ran out of memory for the trainer's state. Free some, or set train.optimizer_state or "
+            f'train.paused_state to "disk", or train.optimizer_moments to "bf16".\n{error}'
         ) from error

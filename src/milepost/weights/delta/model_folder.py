@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from milepost.models import Pretrained
+from milepost.models.quantisation.checkpoints import plain_among, section_for
 from milepost.models.shard_files import plan_files, write_file, write_index
 from milepost.weights.shards import Spec
 
@@ -20,7 +21,7 @@ def lay_out(model: Pretrained, specs: Sequence[Spec], folder: Path) -> dict[str,
     """Replaces the folder. Returns the trained tensors, mapped from their files, with no values yet."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    model.write_description(model.stop_tokens, max(specs, key=lambda spec: spec.nbytes).torch_dtype, folder)
+    _describe(model, specs, folder)
     # Every byte is written once, so that a full disk is an error here and not SIGBUS in a later patch.
     trained = {spec.name: spec for spec in specs}
     sizes = {name: item.nbytes for name, item in (model.untrained | trained).items()}
@@ -35,8 +36,14 @@ def lay_out(model: Pretrained, specs: Sequence[Spec], folder: Path) -> dict[str,
     return {name: data[name].view(spec.torch_dtype).view(spec.shape) for name, spec in trained.items()}
 
 
-def _blank(spec: Spec) -> Tensor:
-    return torch.empty(spec.shape, dtype=spec.torch_dtype)
+def _describe(model: Pretrained, specs: Sequence[Spec], folder: Path) -> None:
+    hollow = {spec.name: _blank(spec, "meta") for spec in specs}
+    largest = max((plain_among(hollow) or hollow).values(), key=lambda tensor: tensor.nbytes)
+    model.write_description(model.stop_tokens, largest.dtype, folder, section_for(model.untrained | hollow))
+
+
+def _blank(spec: Spec, device: str = "cpu") -> Tensor:
+    return torch.empty(spec.shape, dtype=spec.torch_dtype, device=device)
 
 
 def _map_bytes(path: Path) -> Iterator[tuple[str, Tensor]]:

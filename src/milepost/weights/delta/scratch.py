@@ -1,4 +1,4 @@
-"""A private temporary folder. If its process is killed, the next one to make such a folder removes it."""
+"""A temporary folder. If its process is killed, the next one to make such a folder beside it removes it."""
 
 import os
 import secrets
@@ -14,17 +14,18 @@ _PREFIX = "milepost-mirror-"
 
 
 class Scratch:
-    def __init__(self) -> None:
-        sweep()
-        self.path = Path(tempfile.gettempdir()) / f"{_PREFIX}{secrets.token_hex(8)}"
+    def __init__(self, home: Path | None = None) -> None:
+        """Without a `home`, it is private. With one, other machines' workers may have to read it."""
+        sweep(home)
+        self.path = Path(home or tempfile.gettempdir()) / f"{_PREFIX}{secrets.token_hex(8)}"
         lock = _take_lock(self.path)  # First, so that no sweep ever finds a live folder unlocked.
         self.remove = weakref.finalize(self, _remove, self.path, lock)
-        self.path.mkdir(mode=0o700)
+        self.path.mkdir(mode=0o777 if home else 0o700)
 
 
-def sweep() -> None:
+def sweep(home: Path | None = None) -> None:
     """Removes those of this user's dead processes."""
-    for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "[0-9a-f]" * 16):
+    for folder in Path(home or tempfile.gettempdir()).glob(_PREFIX + "[0-9a-f]" * 16):
         with suppress(OSError):  # It is in use, or another sweep has just taken it.
             if folder.lstat().st_uid == os.getuid():
                 _remove(folder, _take_lock(folder))
