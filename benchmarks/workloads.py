@@ -1,5 +1,6 @@
 """Random models of real shapes, and a reward that trains every group."""
 
+import dataclasses
 import json
 import os
 import random
@@ -56,17 +57,24 @@ def save_random_qwen3(folder, tokenizer_name, shape=QWEN3_0_6B):
     return tokenizer
 
 
-def random_decoder(shape, context_tokens, dtype, device):
+def random_decoder(shape, context_tokens, dtype, device, precision=None):
     """Made on its device, since a large one takes longer to save and load than to measure."""
     import torch
     from transformers import Qwen3Config
 
     from milepost.kernels import select_kernels
+    from milepost.kernels.formats import FORMATS
     from milepost.models import Decoder
     from milepost.models.families import read_architecture
+    from milepost.models.quantisation.plan import Quantisation
 
     config = Qwen3Config(**shape | {"max_position_embeddings": context_tokens})
-    model = Decoder(read_architecture(config), select_kernels(device), dtype, device)
+    architecture, kernels = read_architecture(config), select_kernels(device)
+    if precision:
+        stacks = Decoder(architecture, kernels, dtype, device, allocate=False).stacks()
+        plan = Quantisation(FORMATS[precision], frozenset(stacks), in_training=True)
+        architecture = dataclasses.replace(architecture, quantisation=plan)
+    model = Decoder(architecture, kernels, dtype, device)
     torch.manual_seed(0)
     for weight in model.named_weights().values():
         weight.normal_(std=0.02) if weight.ndim > 1 else weight.fill_(1)
