@@ -71,6 +71,7 @@ def expected_product(x, matrices, counts):
 def test_a_quantiser_has_its_formats_bits(kind, shape, heights, is_turned, dtype):
     values = spread_values(*shape, dtype=dtype)
     values[1, :, :128] = 0
+    values[0, 0, 32:34] = values.abs().max() * torch.tensor([1, -1])
     ours = values.to(DEVICE)
     ours = ours.permute(2, 1, 0).contiguous().permute(2, 1, 0) if is_turned else ours
     pack = gpu.quantisers.pack_fp8 if kind is FP8 else gpu.quantisers.pack_int4

@@ -36,8 +36,9 @@ def reference_rounding(matrix, name):
     blocks = matrix.reshape(-1, 16 if name == "nvfp4" else 32)
     peaks = blocks.abs().amax(1, keepdim=True)
     if name == "int4":
-        scales = (peaks / 7).bfloat16().float()
-        result = (blocks / scales).round().clamp(-7, 7) * scales
+        lowest, highest = blocks.aminmax(dim=1, keepdim=True)
+        scales = (highest.where(highest > -lowest, lowest) / -8).bfloat16().float()
+        result = (blocks / scales).round().clamp(-8, 7) * scales
     elif name == "nvfp4":
         unit = peaks.max() / (448 * 6)
         scales = _e4m3((peaks / 6 / unit).clamp(2**-6, 448))

@@ -99,10 +99,13 @@ class Fp8(Format):
 
 
 class Int4(Format):
-    """Integers from -7 to 7, with a bf16 scale for each 32 of a row."""
+    """Integers from -8 to 7, with a bf16 scale for each 32 of a row.
+
+    As in llama.cpp's Q4_0, the scale's sign makes -8 of the largest value, so that all 16 codes are used.
+    """
 
     name, columns_multiple, rounds_tokens = "int4", 32, False
-    LARGEST, OFFSET = 7, 8
+    OFFSET = 8
 
     def fields(self, rows: int, columns: int) -> list[Field]:
         return [
@@ -113,8 +116,9 @@ class Int4(Format):
 
     def pack(self, values: Tensor, heights: Sequence[int]) -> list[Tensor]:
         blocks = _blocks(values.float(), self.columns_multiple)
-        scales = _over(_peaks(blocks), self.LARGEST).bfloat16()
-        integers = _scaled_down(blocks, scales.float()).round_().clamp_(-self.LARGEST, self.LARGEST)
+        peaks = _peaks(blocks)
+        scales = _over(peaks.where(blocks.amin(-1) == -peaks, -peaks), self.OFFSET).bfloat16()
+        integers = _scaled_down(blocks, scales.float()).round_().clamp_(-self.OFFSET, self.OFFSET - 1)
         codes = to_nibbles(integers.add_(self.OFFSET).to(torch.uint8).flatten(2))
         return [codes.view(torch.int32), scales, self.shapes(values, heights)]
 
@@ -216,7 +220,7 @@ def _over(values: Tensor, divisor: float) -> Tensor:
 
 
 def _scaled_down(blocks: Tensor, scales: Tensor) -> Tensor:
-    return blocks / scales.where(scales > 0, 1)[..., None]
+    return blocks / scales.where(scales.abs() > 0, 1)[..., None]
 
 
 def _scaled_up(values: Tensor, scales: Tensor, size: int) -> Tensor:

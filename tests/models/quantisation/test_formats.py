@@ -84,3 +84,10 @@ def test_e2m1_rounds_ties_to_even_codes_and_saturates():
 def test_int4_takes_under_three_tenths_of_bf16s_bytes():
     matrix = spread_values(1024, 256, dtype=torch.bfloat16)
     assert sum(field.nbytes for field in pack("int4", matrix)) < 0.3 * matrix.nbytes
+
+
+def test_int4_keeps_each_runs_largest_value_and_uses_all_sixteen_codes():
+    runs = torch.linspace(-7, 8, 32) * torch.tensor([[1.0], [-1.0]])
+    assert torch.equal(rounded("int4", runs[None], [2])[0], runs.round())
+    runs[0, 0] = -8  # Of two that are equally large, only one can be kept.
+    assert rounded("int4", runs[None], [2])[0, 0, [0, -1]].tolist() == [-8, 7]

@@ -41,7 +41,7 @@ def pack_int4(values: Tensor, heights: tuple[int, ...]) -> PackedMatrices:
     codes = values.new_empty(copies, rows, columns // 8, dtype=torch.int32)
     scales = values.new_empty(copies, rows, columns // run, dtype=torch.bfloat16)
     _pack_int4[(triton.cdiv(scales.numel(), _INT4_RUNS),)](
-        values.contiguous(), codes, scales, scales.numel(), _INT4_RUNS, run, float(INT4.LARGEST), INT4.OFFSET,
+        values.contiguous(), codes, scales, scales.numel(), _INT4_RUNS, run, float(INT4.OFFSET),
         **early_launch(values.device),
     )  # fmt: skip
     return PackedMatrices(INT4, [codes, scales, INT4.shapes(values, heights)], heights, columns)
@@ -90,15 +90,16 @@ def _pack_fp8(
 @triton.jit
 def _pack_int4(
     values, codes, scales, runs,
-    RUNS: tl.constexpr, RUN: tl.constexpr, LARGEST: tl.constexpr, OFFSET: tl.constexpr, EARLY: tl.constexpr,
+    RUNS: tl.constexpr, RUN: tl.constexpr, OFFSET: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_turn(EARLY)
     run = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS))[:, None]
     x = tl.load(values + run * RUN + tl.arange(0, RUN)[None, :], run < runs, 0.0).to(tl.float32)
-    scale = tl.div_rn(_peaks(x, 1), LARGEST).to(tl.bfloat16)
+    peak = _peaks(x, 1)
+    scale = tl.div_rn(tl.where(tl.min(x, 1, keep_dims=True) == -peak, peak, -peak), OFFSET).to(tl.bfloat16)
     tl.store(scales + run, scale, run < runs)
     scale = scale.to(tl.float32)
-    scaled = tl.clamp(tl.div_rn(x, tl.where(scale > 0, scale, 1.0)), -LARGEST, LARGEST)
+    scaled = tl.clamp(tl.div_rn(x, tl.where(tl.abs(scale) > 0, scale, 1.0)), -OFFSET, OFFSET - 1)
     # Beside 2**23, a sum is rounded to an integer, which is then its last bits.
     nibbles = ((scaled + (2.0**23 + OFFSET)).to(tl.int32, bitcast=True) & 15).reshape(RUNS, RUN // 8, 8)
     words = tl.sum(nibbles << 4 * tl.arange(0, 8)[None, None, :], 2)
