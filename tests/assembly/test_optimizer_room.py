@@ -18,7 +18,7 @@ from milepost.models import Pretrained
 from milepost.runtime import disks
 from milepost.runtime.disks import Disk, disk_under
 from milepost.runtime.machine import Machine
-from milepost.trainers.memory import state_bytes, streamed_bytes
+from milepost.trainers.held import Held
 from tests.support.runs import PROMPTS, write_config
 from tests.support.streaming import use_buckets_of
 
@@ -67,8 +67,9 @@ def test_a_parameters_bytes_on_device_host_and_disk(
 ):
     use_buckets_of(monkeypatch, 64)
     train = TrainConfig(ranks=ranks, optimizer_state=state, optimizer_moments=moments)
-    device, host, disk = (ranks * each for each in streamed_bytes(shape, dtype, ranks > 1, train))
-    device += state_bytes(shape, dtype, ranks > 1, 0, train)
+    held = Held.evenly(shape, train, dtype, sharded=ranks > 1)
+    device, host, disk = (ranks * each for each in held.streamed(train))
+    device += ranks * held.state_bytes(train)
     assert [each / shape.parameters for each in (device, host, disk)] == pytest.approx(expected, abs=0.1)
 
 

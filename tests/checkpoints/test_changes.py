@@ -16,7 +16,7 @@ FREE = {
     "rollout": "backend take_turns engines gpus engine_timeout_s max_running_requests kv_cache_tokens",
     "schedule": "max_refused_groups",
     "train": "ranks replicas sequence_ranks gpus rank_timeout_s tokens_per_microbatch recompute_activations "
-    "share_prefixes expert_ranks optimizer_state paused_state scratch_dir",
+    "share_prefixes expert_ranks optimizer_state paused_state scratch_dir backend pipeline_ranks tensor_ranks",
     "weights": "transport bucket_mib dir",
     "sglang": "command args urls router_command",
     "cluster": "address wait_s",
@@ -34,7 +34,7 @@ FIXED = {
     "algorithm": "name advantage scale_advantages loss average clip_low clip_high kl_coef kl_estimator "
     "entropy_coef length_penalty length_penalty_share correction correction_limit "
     "discount gae_lambda critic_lr",
-    "train": "backend lr warmup_steps lr_schedule betas weight_decay max_grad_norm updates_per_step "
+    "train": "lr warmup_steps lr_schedule betas weight_decay max_grad_norm updates_per_step "
     "replay_routing freeze_experts optimizer_moments",
     "distill": "teacher teacher_key coef over top_k",
     "lora": "rank alpha targets",

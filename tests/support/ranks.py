@@ -9,7 +9,8 @@ from milepost.models import Pretrained
 from milepost.models.lora.targets import adapted
 from milepost.runtime.machine import Machine
 from milepost.runtime.workers import Slot
-from milepost.trainers.fsdp import RankSettings, ShardedTrainer
+from milepost.trainers.backend import RankSettings
+from milepost.trainers.sharded import ShardedTrainer
 from tests.support.models import CPU
 from tests.support.runs import workers_under
 

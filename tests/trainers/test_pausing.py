@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from milepost import RunError
-from milepost.trainers.memory import paused_bytes
+from milepost.trainers.held import Held
 from tests.support.models import make_trainer
 from tests.support.streaming import assert_equal, use_buckets_of
 from tests.trainers.streaming.test_placements import SETTINGS, train
@@ -29,7 +29,7 @@ def test_a_sleeping_trainer_frees_what_it_says_and_trains_on_alike(
     )
     shape, weight = paused.model.architecture, paused.model.norm
     assert paused.lent_bytes == pytest.approx(bytes_each * shape.parameters, rel=0.02)
-    planned = paused_bytes(shape, torch.bfloat16, False, paused._config, has_reference=True)
+    planned = Held.evenly(shape, paused._config, torch.bfloat16, False).paused(paused._config, True)
     assert (planned.disk or planned.host) == (bytes_each - 4) * shape.parameters
 
     before = torch.cuda.memory_allocated() if device.type == "cuda" else None

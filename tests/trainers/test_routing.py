@@ -6,7 +6,7 @@ import torch
 
 from milepost.models import Pretrained
 from milepost.trace import Span, Trace
-from milepost.trainers.memory import state_bytes
+from milepost.trainers.held import Held
 from tests.support.models import (
     MIXTURES,
     load_reference,
@@ -124,7 +124,7 @@ def test_a_step_changes_all_but_the_router_bias_and_frozen_experts(tmp_path, dev
     held = {t.data_ptr(): t.nbytes for t in trainer.model.tensors()}
     shape, optimizer = trainer.model.architecture, trainer.optimizer
     actual = sum(held.values()) + 4 * sum(master.nbytes for master in optimizer.masters.tensors)
-    planned = state_bytes(shape, torch.bfloat16, False, freeze * shape.expert_parameters)
+    planned = Held.evenly(shape, trainer._config, torch.bfloat16, False).state_bytes(trainer._config)
     assert planned == pytest.approx(actual, rel=0.02)
 
     resumed = make_trainer(folder, device, torch.bfloat16, freeze_experts=freeze)

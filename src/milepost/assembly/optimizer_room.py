@@ -10,7 +10,6 @@ from milepost.errors import InputError
 from milepost.models.shard_files import FILE_BYTES
 from milepost.runtime.disks import Disk
 from milepost.runtime.workers import LOOPBACK, Host
-from milepost.trainers.memory import paused_bytes, streamed_bytes
 from milepost.trainers.streaming.footprint import Footprint
 
 
@@ -18,11 +17,10 @@ def rank_footprint(plans: Sequence[Plan]) -> Footprint:
     """Of all the trainers in one rank: each adapter's, and each critic's."""
     footprints = []
     for plan in plans:
-        config = plan.config
-        trainer = plan.inputs.architecture, plan.layout.dtype, not plan.layout.trainer_is_here, plan.train
+        config, held = plan.config, max((load.held for load in plan.loads), key=lambda held: held.optimised)
         for is_critic in range(1 + config.algorithm.has_critic):
             has_reference = config.algorithm.kl_coef > 0 and not (is_critic or config.lora)
-            footprints += [streamed_bytes(*trainer), paused_bytes(*trainer, has_reference)]
+            footprints += [held.streamed(plan.train), held.paused(plan.train, has_reference)]
     return Footprint(*map(sum, zip(*footprints, strict=True)))
 
 

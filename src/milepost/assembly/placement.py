@@ -16,6 +16,7 @@ from milepost.models.architecture import Architecture, DecoderArchitecture
 from milepost.observe import Progress
 from milepost.runtime.machine import Machine
 from milepost.runtime.workers import Cluster, Host, Need, Slot
+from milepost.trainers.backends import fits_one_process
 from milepost.weights import TransportName, transport_is_available
 
 _TRANSPORT_NEEDS: dict[TransportName, str] = {
@@ -43,10 +44,17 @@ def plan_layout(config: Config, stack: ExitStack, *, has_trainer: bool) -> Layou
 
 def _cluster_address(config: Config, has_trainer: bool) -> str | None:
     """The variable alone does not move a run that would fit in one process."""
-    ranks = config.train.ranks * has_trainer
-    is_small = ranks <= 1 and config.rollout.engines == 1 and config.rollout.backend == "native"
+    is_small = (
+        not _has_rank_processes(config, has_trainer)
+        and config.rollout.engines == 1
+        and config.rollout.backend == "native"
+    )
     names_gpus = any(_named_gpus(config).values())
     return config.cluster.address or (None if is_small or names_gpus else os.environ.get("RAY_ADDRESS"))
+
+
+def _has_rank_processes(config: Config, has_trainer: bool) -> bool:
+    return has_trainer and not fits_one_process(config.train)
 
 
 def _refuse_named_gpus(config: Config) -> None:
@@ -100,10 +108,11 @@ def _plan_on_this_machine(config: Config, has_trainer: bool) -> Layout:
 
     ranks = config.train.ranks * has_trainer
     ours = _trainer_gpus(config, ranks, device, everything)
-    trainer_is_here = ranks == 1
+    is_apart = _has_rank_processes(config, has_trainer)
+    trainer_is_here = has_trainer and not is_apart
     if trainer_is_here and ours:
         device = torch.device("cuda", ours[0])
-    machine = Machine(own_gpu=device.index if ranks <= 1 else None)
+    machine = Machine(own_gpu=None if is_apart else device.index)
     trainer = tuple(Slot(machine, (gpu,)) for gpu in ours) or (Slot(machine),) * ranks
 
     width = _gpus_per_engine(config) if everything else 0
@@ -120,7 +129,7 @@ def _plan_on_this_machine(config: Config, has_trainer: bool) -> Layout:
         taken |= {gpu for slot in evaluation.slots for gpu in slot.gpus}
 
     is_plain = rollout.backend == "native" and not rollout.gpus and config.weights.transport == "auto"
-    if ranks <= 1 and rollout.engines == 1 and is_plain:
+    if not is_apart and rollout.engines == 1 and is_plain:
         site = Site((Slot(machine, (device.index,) if everything else ()),), embedded=True)
     else:
         if len(rollout.gpus) > rollout.engines * width:

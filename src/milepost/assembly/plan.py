@@ -24,6 +24,8 @@ from milepost.runtime.tracebacks import user_traceback
 from milepost.runtime.user_code import load_callable
 from milepost.schedule.buffer import Buffer
 from milepost.tasks.task import Task
+from milepost.trainers.backend import Load
+from milepost.trainers.backends import backend_of
 
 WORKBENCH = "workbench"
 
@@ -62,6 +64,13 @@ class Plan:
     @property
     def train(self) -> TrainConfig:
         return self.config.train.model_copy(update=self.placement)
+
+    @property
+    def loads(self) -> list[Load]:
+        """Of a rank of each pipeline stage."""
+        train, layout = self.config.train, self.layout
+        shape, sharded = self.inputs.architecture, not layout.trainer_is_here
+        return backend_of(train).loads(shape, train, layout.dtype, layout.device, sharded)
 
     @property
     def most_episodes(self) -> tuple[int, int]:

@@ -12,14 +12,15 @@ from milepost.assembly.layout import Layout
 from milepost.assembly.optimizer_room import check_optimizer_room, rank_footprint, smaller_state
 from milepost.assembly.plan import Plan
 from milepost.checkpoints.fingerprints import model_fingerprint
-from milepost.config import Config, TrainConfig
+from milepost.config import Config
 from milepost.errors import InputError
 from milepost.kernels import select_kernels
 from milepost.models import Architecture, Model
-from milepost.models.architecture import DecoderArchitecture
 from milepost.trainers import DeviceTrainer, Trainer
-from milepost.trainers.memory import frozen_dtype, frozen_parameters, state_bytes
-from milepost.trainers.sequence import check_heads
+from milepost.trainers.backend import RankSettings
+from milepost.trainers.backends import backend_of
+from milepost.trainers.held import frozen_dtype, frozen_parameters
+from milepost.trainers.sharded import ShardedTrainer
 from milepost.weights.checksum import fp32_checksums
 
 
@@ -42,23 +43,10 @@ def engine_bytes(config: Config, inputs: Inputs, layout: Layout) -> int:
 
 def check_trainers(plans: Sequence[Plan]) -> None:
     for plan in plans:
-        _check_parallelism(plan.inputs.architecture, plan.config.train)
-        check_heads(plan.inputs.architecture, plan.config.train.sequence_ranks)
-        _check_experts(plan.inputs.architecture, plan.config.train)
+        check_training(plan.inputs.architecture, plan.config)
     config, inputs, layout = plans[0].config, plans[0].inputs, plans[0].layout
-    weights, shards = weight_bytes(inputs, layout), config.train.ranks // config.train.replicas
     frozen = frozen_parameters(inputs.architecture, config.train)
-    states = [
-        state_bytes(inputs.architecture, layout.dtype, not layout.trainer_is_here, frozen, plan.config.train)
-        for plan in plans
-        for _ in range(1 + plan.config.algorithm.has_critic)
-    ]
-    # A rank in a process of its own casts its shards in order to send them.
-    copies = 0 if config.lora else bool(config.algorithm.kl_coef) + (not layout.trainer_is_here)
-    shared = frozen * layout.dtype.itemsize if layout.trainer_is_here else 0
-    rank_bytes = (
-        sum(states) - (len(states) - 1) * shared * bool(config.lora) + copies * (weights - shared)
-    ) // shards
+    rank_bytes = max(_resident_bytes(plans, stage) for stage in range(config.train.pipeline_ranks))
     streamed, on_gpu = rank_footprint(plans), layout.device.type == "cuda"
     rank_bytes += streamed.device + (0 if on_gpu else streamed.host)
     can_freeze = inputs.architecture.mixture and not frozen
@@ -78,25 +66,27 @@ def check_trainers(plans: Sequence[Plan]) -> None:
     check_optimizer_room(plans)
 
 
-def _check_parallelism(shape: Architecture, config: TrainConfig) -> None:
-    for key in ("sequence_ranks", "expert_ranks"):
-        if getattr(config, key) > 1 and not isinstance(shape, DecoderArchitecture):
-            raise InputError(
-                f"train.{key} needs Milepost's own decoder, and model.path runs on transformers' modules. "
-                "Remove it: train.ranks alone shards any model."
-            )
+def check_training(shape: Architecture, config: Config) -> None:
+    if not shape.mixture and (config.train.freeze_experts or config.train.expert_ranks > 1):
+        key = "freeze_experts" if config.train.freeze_experts else "expert_ranks"
+        raise InputError(f"train.{key} has no effect, because model.path has no experts. Remove it.")
+    backend_of(config.train).check(shape, config)
 
 
-def _check_experts(shape: Architecture, config: TrainConfig) -> None:
-    if not shape.mixture:
-        if config.freeze_experts or config.expert_ranks > 1:
-            key = "freeze_experts" if config.freeze_experts else "expert_ranks"
-            raise InputError(f"train.{key} has no effect, because model.path has no experts. Remove it.")
-    elif (experts := shape.mixture.experts) % config.expert_ranks:
-        raise InputError(
-            f"train.expert_ranks is {config.expert_ranks}. "
-            f"Set it to a divisor of the model's {experts} experts."
-        )
+def _resident_bytes(plans: Sequence[Plan], stage: int) -> int:
+    """Of all the trainers in one rank of a pipeline stage."""
+    config, is_here, held = plans[0].config, plans[0].layout.trainer_is_here, plans[0].loads[stage].held
+    states = [
+        plan.loads[stage].held.state_bytes(plan.config.train)
+        for plan in plans
+        for _ in range(1 + plan.config.algorithm.has_critic)
+    ]
+    shared = held.frozen * held.dtype.itemsize * is_here
+    if config.lora:
+        return sum(states) - (len(states) - 1) * shared
+    # A rank whose weights are its masters casts them in order to send them.
+    copies = bool(config.algorithm.kl_coef) + (not is_here and not held.is_cast)
+    return sum(states) + copies * ((held.trained + held.frozen) * held.dtype.itemsize - shared)
 
 
 def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tuple[list[Trainers], str]:
@@ -113,8 +103,6 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
         keeps_weights = layout.sends_from_weights and not is_critic
         staging = layout.staging_bytes(weight_bytes(plan.inputs, layout))
         if not layout.trainer_is_here:
-            from milepost.trainers.fsdp import RankSettings, ShardedTrainer
-
             settings = RankSettings(
                 config.model,
                 train,

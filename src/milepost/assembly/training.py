@@ -40,7 +40,7 @@ from milepost.schedule.stateless import Stateless
 from milepost.tasks import RewardHealth
 from milepost.teachers import Faculty
 from milepost.trainers import DeviceTrainer, Trainer
-from milepost.trainers.memory import pass_bytes
+from milepost.trainers.backends import backend_of
 
 T = TypeVar("T")
 _LEAST_WATCHED_GROUPS = 8
@@ -152,7 +152,9 @@ def _build(
 def _promises_no_gap(config: Config, inputs: Inputs) -> bool:
     """A replay with other settings leaves the weights that drew its tokens, and a gap is then no fault."""
     has_one_decoder = (
-        isinstance(inputs.architecture, DecoderArchitecture) and config.rollout.backend == "native"
+        isinstance(inputs.architecture, DecoderArchitecture)
+        and config.rollout.backend == "native"
+        and backend_of(config.train).runs_decoder
     )
     rounds_alike = config.model.exact_logprobs and not config.rollout.precision
     return rounds_alike and has_one_decoder and config.rolls_out
@@ -199,9 +201,7 @@ def _build_fleets(
 ) -> tuple[Fleet, Fleet | None]:
     """The one that rolls out, and evaluation's own if it has one."""
     config, inputs, layout = plan.config, plan.inputs, plan.layout
-    rank_bytes = pass_bytes(
-        inputs.architecture, layout.device, not layout.trainer_is_here, config.train.expert_ranks
-    )
+    rank_bytes = max(load.cost.fixed for load in plan.loads)
     # On a CPU, a pause cannot free all that it saves.
     lent_bytes = sum(lender.lent_bytes for lender in lenders) * (layout.device.type == "cuda")
 

@@ -20,6 +20,7 @@ _SHARED = (
     "rollout.kv_on_update",
 )
 _OF_ONE_PROCESS = (
+    "train.backend",
     "train.ranks",
     "rollout.backend",
     "rollout.engines",

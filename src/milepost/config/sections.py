@@ -1,5 +1,6 @@
 """Every setting, by section. A component receives its own section and no other."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -227,13 +228,24 @@ class ScheduleConfig(Section):
     """Your own subclass of `milepost.Buffer`, as `file.py:Class` or `package.module:Class`."""
 
 
+_DIVIDING_RANKS = (
+    ("pipeline_ranks", "tensor_ranks", "sequence_ranks"),
+    ("replicas", "pipeline_ranks", "expert_ranks"),
+)
+"""Experts are dealt over the same ranks that divide attention."""
+
+
 class TrainConfig(Section):
-    backend: Literal["fsdp"] = "fsdp"
-    """The trainer. `fsdp` is PyTorch's FSDP2, and on one rank plain PyTorch."""
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    """The trainer: PyTorch's FSDP2, and on one rank plain PyTorch; or [Megatron Core](megatron.md)."""
     ranks: int = Field(default=1, ge=1, le=4096)
-    """Processes that train together, each on a GPU of its own. One runs inside this process."""
+    """Processes that train together, each on a GPU of its own. With `fsdp`, one runs in this process."""
     replicas: int = Field(default=1, ge=1)
     """Whole copies of the weights and optimizer. Each is sharded over its part of the ranks."""
+    pipeline_ranks: int = Field(default=1, ge=1)
+    """With `megatron`, the stages that divide the layers between them."""
+    tensor_ranks: int = Field(default=1, ge=1)
+    """With `megatron`, ranks that divide each layer's heads and MLP between them."""
     sequence_ranks: int = Field(default=1, ge=1)
     """Ranks that split each micro-batch's tokens between them, for contexts too long for one."""
     expert_ranks: int = Field(default=1, ge=1)
@@ -277,17 +289,13 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _ranks_divide_evenly(self) -> Self:
-        for name in ("replicas", "sequence_ranks"):
-            if self.ranks % (count := getattr(self, name)):
+        for names in _DIVIDING_RANKS:
+            counts = {name: count for name in names if (count := getattr(self, name)) > 1}
+            if self.ranks % (product := math.prod(counts.values())):
                 raise ValueError(
-                    f"train.{name} is {count}, which does not divide train.ranks, {self.ranks}. "
-                    f"Set train.ranks to a multiple of {count}"
+                    f"{' times '.join(f'train.{name}' for name in counts)} is {product}, which does not "
+                    f"divide train.ranks, {self.ranks}. Set train.ranks to a multiple of {product}"
                 )
-        if (shards := self.ranks // self.replicas) % self.expert_ranks:
-            raise ValueError(
-                f"train.expert_ranks is {self.expert_ranks}, which does not divide the {shards} ranks of a "
-                f"replica. Set train.ranks to a multiple of {self.expert_ranks * self.replicas}"
-            )
         if self.gpus and len(self.gpus) != self.ranks:
             raise ValueError(
                 f"train.gpus lists {len(self.gpus)} GPUs, but train.ranks is {self.ranks}. List one for each"

@@ -51,14 +51,14 @@ class Decoder(Model):
             layer = _Layer(architecture, mlp, kernels, new)
             if plan := architecture.quantisation:  # At once, so that only one layer ever has its full size.
                 for product in layer.products():
-                    product.quantise(plan, architecture.is_packed, _name_of(index))
+                    product.quantise(plan, architecture.is_packed, name_of_layer(index))
             return layer
 
         self.embedding = new(vocab, hidden)
         self.layers = nn.ModuleList(map(new_layer, range(architecture.layers)))
         self.norm = new(hidden)
         self.head = self.embedding if architecture.tied_embeddings else new(vocab, hidden)
-        self._rotations = _rotation_table(architecture).to(device)
+        self._rotations = rotation_table(architecture).to(device)
         self._add_parts(storage)
 
     def forward(
@@ -76,7 +76,7 @@ class Decoder(Model):
         """
         shape = self.architecture
         rotations = F.embedding(positions, self._rotations)
-        update = _scaled(F.embedding(tokens, self.embedding), shape.embedding_gain)
+        update = scaled(F.embedding(tokens, self.embedding), shape.embedding_gain)
         residual = torch.zeros_like(update)
         mixtures = enumerate(shape.mixture.layers if shape.mixture else ())
         choosers = {index: partial(route, number) for number, index in mixtures}
@@ -84,9 +84,7 @@ class Decoder(Model):
             run = partial(checkpoint, layer, use_reentrant=False) if recompute else layer
             own = Cache(cache.keys_values[index], cache.slots) if cache else None
             update, residual = run(update, residual, rotations, attention, own, window, choosers.get(index))
-        return _scaled(
-            self.kernels.add_norm(update, residual, self.norm, shape.norm_eps)[0], shape.logit_gain
-        )
+        return scaled(self.kernels.add_norm(update, residual, self.norm, shape.norm_eps)[0], shape.logit_gain)
 
     @property
     def heads(self) -> Heads:
@@ -125,7 +123,7 @@ class Decoder(Model):
     def _named_layers(self) -> Iterator[tuple[str, "_Layer"]]:
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, _Layer)
-            yield _name_of(index), layer
+            yield name_of_layer(index), layer
 
     def _state(self) -> list[Tensor]:
         return [*self.parameters(), *self.buffers()]
@@ -175,10 +173,10 @@ class _Layer(nn.Module):
         normed, residual = kernels.add_norm(update, residual, self.attention_norm, shape.norm_eps)
         qkv = self.qkv(normed).unflatten(1, (-1, shape.head_dim))
         inputs = kernels.rotate(qkv, rotations, shape.query_heads, self.head_norms, shape.norm_eps, cache)
-        update = _scaled(self.output(attention(*inputs, window).flatten(1)), shape.update_gain)
+        update = scaled(self.output(attention(*inputs, window).flatten(1)), shape.update_gain)
 
         normed, residual = kernels.add_norm(update, residual, self.mlp_norm, shape.norm_eps)
-        return _scaled(self.mlp(normed, choose) if choose else self.mlp(normed), shape.update_gain), residual
+        return scaled(self.mlp(normed, choose) if choose else self.mlp(normed), shape.update_gain), residual
 
     def products(self) -> list[Projection | Experts]:
         return [module for module in self.modules() if isinstance(module, Projection | Experts)]
@@ -198,15 +196,15 @@ class _Layer(nn.Module):
         return parts
 
 
-def _name_of(layer: int) -> str:
+def name_of_layer(layer: int) -> str:
     return f"model.layers.{layer}."
 
 
-def _scaled(x: Tensor, gain: float) -> Tensor:
+def scaled(x: Tensor, gain: float) -> Tensor:
     return x if gain == 1 else x * gain
 
 
-def _rotation_table(architecture: DecoderArchitecture) -> Tensor:
+def rotation_table(architecture: DecoderArchitecture) -> Tensor:
     """`[positions, rotated dimensions]` in fp32: cosines, then sines."""
     positions = torch.arange(architecture.context_tokens, dtype=torch.float32)
     angles = torch.outer(positions, torch.tensor(architecture.rope_frequencies, dtype=torch.float32))

@@ -14,7 +14,7 @@ from milepost.errors import InputError
 from milepost.models.architecture import DecoderArchitecture, DecoderMixture, ExpertNames
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "glm4_moe")
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 _MAX_EXPERTS = 2**15
 
 _USUAL_NAMES = ExpertNames(
@@ -39,14 +39,14 @@ def read_architecture(config: Any) -> DecoderArchitecture | None:
     if family not in (*FAMILIES, "ministral") or config.hidden_act not in ("silu", "swish"):
         return None
     rope = config.rope_parameters
-    if rope["rope_type"] not in _ROPE_TYPES or (
+    if rope["rope_type"] not in ROPE_TYPES or (
         rope.get("partial_rotary_factor", 1) != 1 and family != "glm4_moe"
     ):
         return None
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     attention_bias = family in ("llama", "qwen3", "qwen3_moe", "granitemoe") and config.attention_bias
-    frequencies, gain = _rope(config, head_dim)
-    mixture = _checked(_mixture(config))
+    frequencies, gain = read_rope(config, head_dim)
+    mixture = read_mixture(config)
     others, experts = _count_parameters(config, head_dim, mixture)
     shape = DecoderArchitecture(
         vocab_size=config.vocab_size,
@@ -98,6 +98,10 @@ def _with_granites_gains(shape: DecoderArchitecture, config: Any) -> DecoderArch
     )
 
 
+def read_mixture(config: Any) -> DecoderMixture | None:
+    return _checked(_mixture(config))
+
+
 def _mixture(config: Any) -> DecoderMixture | None:
     layers = range(config.num_hidden_layers)
 
@@ -122,9 +126,12 @@ def _mixture(config: Any) -> DecoderMixture | None:
             return mixture(
                 sparse, config.moe_intermediate_size, _USUAL_NAMES, normalized=config.norm_topk_prob
             )
-        case "glm4_moe":
+        case "glm4_moe" | "deepseek_v3" | "glm_moe_dsa":
+            kinds = config.mlp_layer_types if config.model_type == "glm_moe_dsa" else None
             return mixture(
-                layers[config.first_k_dense_replace :],
+                [n for n in layers if kinds[n] == "sparse"]
+                if kinds
+                else layers[config.first_k_dense_replace :],
                 config.moe_intermediate_size,
                 _USUAL_NAMES,
                 normalized=config.norm_topk_prob,
@@ -179,7 +186,7 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     return tuple([window] * config.num_hidden_layers)
 
 
-def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
+def read_rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
     rope = config.rope_parameters
     part = rope.get("partial_rotary_factor", 1)
     if rope["rope_type"] == "default":

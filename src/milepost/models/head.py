@@ -140,8 +140,7 @@ def score_tokens(
     With room for it, the decoder `keeps_logits` for the backward pass, which else computes the same again.
     """
     if model.value_head is not None:
-        values = hidden.float() @ model.value_head[0].float()
-        return TokenScores(values, torch.zeros_like(values))
+        return values_of(hidden, model.value_head)
     if isinstance(model, GeneralModel):
         # Even without a token, all ranks need a gradient for the head.
         chunks = _chunks(
@@ -153,19 +152,28 @@ def score_tokens(
         ]
         return TokenScores.joined(parts)
     head = cast(Tensor, model.head)
-    chunks = _chunks(
-        len(tokens), len(head) * (_RANKED_LOGIT_BYTES if wanted.width else model.dtype.itemsize), model.device
-    )
-    columns = _ChunkedHead.apply(
-        hidden,
-        head,
-        tokens,
-        distributions,
-        wanted,
-        chunks,
-        model.kernels,
-        keeps_logits and torch.is_grad_enabled(),
-    )
+    return score_with_head(head, model.kernels, hidden, tokens, distributions, wanted, keeps_logits)
+
+
+def values_of(hidden: Tensor, value_head: Tensor) -> TokenScores:
+    values = hidden.float() @ value_head[0].float()
+    return TokenScores(values, torch.zeros_like(values))
+
+
+def score_with_head(
+    head: Tensor,
+    kernels: Kernels,
+    hidden: Tensor,
+    tokens: Tensor,
+    distributions: Distributions,
+    wanted: Wanted,
+    keeps_logits: bool = False,
+) -> TokenScores:
+    """`score_tokens`, where the logits are a plain product with `[vocabulary, hidden]` weights."""
+    logit_bytes = _RANKED_LOGIT_BYTES if wanted.width else head.itemsize
+    chunks = _chunks(len(tokens), len(head) * logit_bytes, head.device)
+    keeps_logits &= torch.is_grad_enabled()
+    columns = _ChunkedHead.apply(hidden, head, tokens, distributions, wanted, chunks, kernels, keeps_logits)
     return TokenScores(*columns[: 4 if wanted.width else 2])
 
 

@@ -215,11 +215,14 @@ class Pretrained:
         except NotImplementedError as error:
             raise self._files.refusal(f'it fails the check "weight update": {error}') from error
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The model's, mapped from their files unless they had to be unpacked."""
+    def weights(self, unwanted: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
+        """The model's but for the `unwanted`, mapped from their files unless they had to be unpacked."""
+        return (pair for pair in self._weights(unwanted) if pair[0] not in unwanted)
+
+    def _weights(self, unwanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         _, aliases, spare = self._naming
         tied, mixture = dict[str, Tensor](), self.architecture.mixture
-        for name, tensor in self._files.tensors():
+        for name, tensor in self._files.tensors(lambda name: name not in unwanted):
             if name in aliases or name in aliases.values():
                 first = tied.setdefault(aliases.get(name, name), tensor)
                 if first is not tensor and not torch.equal(first, tensor):

@@ -36,9 +36,14 @@ def size_of(shape: Architecture, first_position: int, tokens: int) -> Size:
 
 
 def deal(
-    traces: Sequence[Trace], budget_tokens: int, lanes: int, shape: Architecture, stretched_tokens: int = 0
+    traces: Sequence[Trace],
+    budget_tokens: int,
+    lanes: int,
+    shape: Architecture,
+    stretched_tokens: int = 0,
+    wanted_rounds: int = 1,
 ) -> list[list[MicroBatch]]:
-    """The fewest rounds that the budget allows. Of the ways to cut those, the one whose dearest is cheapest.
+    """The fewest rounds that the budget allows, or up to those wanted, with the dearest as cheap as can be.
 
     Cuts fall between neighbouring leaves, so each repeats at most one prefix.
     """
@@ -47,7 +52,7 @@ def deal(
         return []
     cut_at = partial(_cut, paths, budget_tokens, stretched_tokens)
     fewest = cut_at(sum(path.alone.cost for path in paths))
-    most, ceiling = -(-len(fewest) // lanes) * lanes, max(cost for _, cost in fewest)
+    most, ceiling = max(-(-len(fewest) // lanes), wanted_rounds) * lanes, max(cost for _, cost in fewest)
     # A thousand steps between nothing and the dearest that a micro-batch can be are fine enough.
     limits = [ceiling * step // 1000 for step in range(1001)]
     limit = limits[bisect_left(limits, True, key=lambda limit: len(cut_at(limit)) <= most)]

@@ -9,6 +9,9 @@ from milepost.trainers.balancing import deal
 from milepost.trainers.packing import IDLE, MicroBatch, lay_out, pack
 from milepost.trainers.sharing import arrange, separate
 
+_ROUNDS_PER_BUBBLE = 4
+"""Each pipeline stage after the first adds an idle round. With so many for each, those are a fifth of all."""
+
 
 def micro_batches(
     traces: Sequence[Trace],
@@ -32,7 +35,8 @@ def rounds_of(
 ) -> list[list[MicroBatch]]:
     """A round has a micro-batch for each data-parallel lane."""
     if shape.packs(_have_images(traces)):
-        return deal(arrange(traces, config), budget_tokens, lanes, shape, stretched_tokens)
+        wanted = max(1, _ROUNDS_PER_BUBBLE * (config.pipeline_ranks - 1))
+        return deal(arrange(traces, config), budget_tokens, lanes, shape, stretched_tokens, wanted)
     batches = list(_padded(traces, budget_tokens, lanes))
     batches += [IDLE] * (-len(batches) % lanes)
     return [batches[start : start + lanes] for start in range(0, len(batches), lanes)]

@@ -1,17 +1,14 @@
-"""What a trainer's state takes, and how many tokens one forward and backward pass can hold beside it."""
+"""What a forward and backward pass takes, and so how many tokens one can hold."""
 
 from typing import NamedTuple
 
 import torch
 
 from milepost.config import TrainConfig
-from milepost.hardware import DTYPES
-from milepost.models import Architecture, Decoder, Model
+from milepost.models import Architecture, Model
+from milepost.models.architecture import DecoderArchitecture
 from milepost.models.head import chunk_bytes
 from milepost.trainers.snapshots import Position
-from milepost.trainers.streaming.buckets import BUCKET_ELEMENTS
-from milepost.trainers.streaming.footprint import Footprint, footprint, is_streamed, stores_masters
-from milepost.trainers.streaming.stores import STAGING_BUFFERS
 
 _USABLE_SHARE = 0.8
 """Allocators waste the rest."""
@@ -58,64 +55,63 @@ class Budget(NamedTuple):
         return tokens > self.tokens_without_recomputation
 
 
-def state_bytes(
-    shape: Architecture,
-    dtype: torch.dtype,
-    sharded: bool,
-    frozen_parameters: int = 0,
-    config: TrainConfig | None = None,
-) -> int:
-    """Master weights, gradient sums and two moments, and the model where it has storage of its own.
+class PassCost(NamedTuple):
+    """In bytes of one rank's device."""
 
-    What `config` has streamed is left out, for `streamed_bytes` to count.
-    """
-    is_cast = _is_cast(dtype, sharded)
-    each = 16 + dtype.itemsize * is_cast
-    if config and is_streamed(config):
-        each -= 8 + 4 * stores_masters(config, is_cast)
-    trained = shape.parameters + shape.adapter_parameters - frozen_parameters
-    return trained * each + frozen_parameters * dtype.itemsize
+    fixed: int
+    """However few its tokens."""
+    kept: int
+    """For each token, without recomputation."""
+    recomputed: int
+    logits: int
+    """For each token whose logits are kept for the backward pass."""
+    ample_tokens: int
+    usable_share: float = _USABLE_SHARE
+    """Of the free memory."""
 
-
-def streamed_bytes(shape: Architecture, dtype: torch.dtype, sharded: bool, config: TrainConfig) -> Footprint:
-    """Of one rank."""
-    return footprint(_trained_by_a_rank(shape, config), config, _is_cast(dtype, sharded))
-
-
-def paused_bytes(
-    shape: Architecture, dtype: torch.dtype, sharded: bool, config: TrainConfig, has_reference: bool
-) -> Footprint:
-    """The most that one rank's pause takes."""
-    if config.paused_state == "device":
-        return Footprint()
-    is_cast = _is_cast(dtype, sharded)
-    masters = 0 if stores_masters(config, is_cast) else 4
-    moments = 2 * DTYPES[config.optimizer_moments].itemsize if config.optimizer_state == "device" else 0
-    each = masters + moments + dtype.itemsize * (is_cast + has_reference)
-    if config.paused_state == "host":
-        return Footprint(host=each * _trained_by_a_rank(shape, config))
-    return Footprint(host=STAGING_BUFFERS * BUCKET_ELEMENTS, disk=each * _trained_by_a_rank(shape, config))
+    def budget(self, config: TrainConfig, free_bytes: int) -> Budget:
+        usable = max(0, int((free_bytes - self.fixed) * self.usable_share))
+        plain, recomputed, ample = usable // self.kept, usable // self.recomputed, self.ample_tokens
+        recompute = config.recompute_activations
+        if recompute is None:
+            recompute = plain < min(_SCANT_TOKENS, ample)
+        tokens = config.tokens_per_microbatch or max(1, min(recomputed if recompute else plain, ample))
+        most = plain if config.recompute_activations is False else max(plain, recomputed)
+        stretched = config.tokens_per_microbatch or min(most, _MOST_STRETCH * ample)
+        return Budget(tokens, plain, usable // (self.kept + self.logits), stretched)
 
 
-def _trained_by_a_rank(shape: Architecture, config: TrainConfig) -> int:
-    trained = shape.parameters + shape.adapter_parameters - frozen_parameters(shape, config)
-    return trained // (config.ranks // config.replicas)
+def plan_budget(model: Model, config: TrainConfig, free_bytes: int) -> Budget:
+    return pass_cost(model.architecture, config, model.dtype, model.device).budget(config, free_bytes)
 
 
-def _is_cast(dtype: torch.dtype, sharded: bool) -> bool:
-    """Whether the model has parameters beside the masters. FSDP casts only as it gathers."""
-    return not sharded and dtype != torch.float32
+def pass_cost(
+    shape: Architecture, config: TrainConfig, dtype: torch.dtype, device: torch.device, sharded: bool = False
+) -> PassCost:
+    """Of a rank that runs every layer."""
+    cost = layers_cost(shape, config, dtype, device, shape.layers)
+    return cost._replace(fixed=pass_bytes(shape, device, sharded, config.expert_ranks))
 
 
-def frozen_parameters(shape: Architecture, config: TrainConfig) -> int:
-    if shape.adapter:
-        return shape.parameters
-    return shape.expert_parameters if config.freeze_experts else 0
-
-
-def frozen_dtype(shape: Architecture, config: TrainConfig, dtype: torch.dtype) -> torch.dtype | None:
-    """What is frozen has no master weights."""
-    return dtype if frozen_parameters(shape, config) else None
+def layers_cost(
+    shape: Architecture, config: TrainConfig, dtype: torch.dtype, device: torch.device, layers: int
+) -> PassCost:
+    """With the activations of so many layers held at once, and nothing fixed."""
+    # What a layer saves: two sums and their norms, qkv before and after RoPE, attention, and the MLP's.
+    values = 4 * shape.hidden_size + 2 * shape.qkv_size + shape.query_heads * shape.head_dim
+    values += _mlp_values(shape, config)
+    if config.sequence_ranks > 1:  # Attention's inputs and result, once more as they were traded.
+        values += shape.qkv_size + shape.query_heads * shape.head_dim
+    # The plain kernels work in fp32, and save their intermediates too.
+    layer = values * (dtype.itemsize if device.type == "cuda" else 12)
+    ample, share = _AMPLE_TOKENS[device.type], _USABLE_SHARE
+    if not isinstance(shape, DecoderArchitecture):
+        # transformers' modules save as much, and unfused attention a score for each pair of rows.
+        ample //= _GENERAL_SHRINKAGE
+        layer = 12 * values + 2 * dtype.itemsize * shape.query_heads * ample
+        share /= 2  # An engine on this device takes its cache only as it needs it.
+    recomputed = layers * 2 * shape.hidden_size * dtype.itemsize + 3 * layer
+    return PassCost(0, (layers + 2) * layer, recomputed, shape.vocab_size * dtype.itemsize, ample, share)
 
 
 def pass_bytes(
@@ -132,43 +128,6 @@ def pass_bytes(
     rounding = shape.quantisation.working_bytes(torch.float32) if shape.quantisation else 0
     whole = _GATHERED_BYTES * gathered if sharded else 4 * experts
     return 3 * chunk_bytes(device) + 8 * table + whole + rounding
-
-
-def plan_budget(model: Model, config: TrainConfig, free_bytes: int, sharded: bool = False) -> Budget:
-    shape = model.architecture
-    # What a layer saves: two sums and their norms, qkv before and after RoPE, attention, and the MLP's.
-    values = 4 * shape.hidden_size + 2 * shape.qkv_size + shape.query_heads * shape.head_dim
-    values += _mlp_values(shape, config)
-    if config.sequence_ranks > 1:  # Attention's inputs and result, once more as they were traded.
-        values += shape.qkv_size + shape.query_heads * shape.head_dim
-    # The plain kernels work in fp32, and save their intermediates too.
-    layer_bytes = values * (model.dtype.itemsize if model.device.type == "cuda" else 12)
-    ample = _AMPLE_TOKENS[model.device.type]
-    if not isinstance(model, Decoder):
-        # transformers' modules save as much, and unfused attention a score for each pair of rows.
-        ample //= _GENERAL_SHRINKAGE
-        layer_bytes = 12 * values + 2 * model.dtype.itemsize * shape.query_heads * ample
-    input_bytes = 2 * shape.hidden_size * model.dtype.itemsize
-    usable = max(
-        0, int((free_bytes - pass_bytes(shape, model.device, sharded, config.expert_ranks)) * _USABLE_SHARE)
-    )
-
-    if not isinstance(model, Decoder):
-        usable //= 2  # An engine on this device takes its cache only as it needs it.
-
-    plain = usable // ((shape.layers + 2) * layer_bytes)
-    recomputed = usable // (shape.layers * input_bytes + 3 * layer_bytes)
-    recompute = config.recompute_activations
-    if recompute is None:
-        recompute = plain < min(_SCANT_TOKENS, ample)
-    fitting = recomputed if recompute else plain
-    tokens = config.tokens_per_microbatch or max(1, min(fitting, ample))
-    logit_bytes = shape.vocab_size * model.dtype.itemsize
-    with_logits = usable // ((shape.layers + 2) * layer_bytes + logit_bytes)
-    most = plain if config.recompute_activations is False else max(plain, recomputed)
-    return Budget(
-        tokens, plain, with_logits, config.tokens_per_microbatch or min(most, _MOST_STRETCH * ample)
-    )
 
 
 def _mlp_values(shape: Architecture, config: TrainConfig) -> int:

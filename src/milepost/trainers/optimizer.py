@@ -93,9 +93,15 @@ class ResidentOptimizer(Optimizer):
     """All its state is on the device, in fp32."""
 
     def __init__(
-        self, masters: list[Tensor], config: TrainConfig, steps: int, shards: ProcessGroup | None = None
+        self,
+        masters: list[Tensor],
+        config: TrainConfig,
+        steps: int,
+        shards: ProcessGroup | None = None,
+        sums: list[Tensor] | None = None,
     ) -> None:
-        gradients, means, squares = ([torch.zeros_like(m) for m in masters] for _ in range(3))
+        gradients = sums or [torch.zeros_like(master) for master in masters]
+        means, squares = ([torch.zeros_like(master) for master in masters] for _ in range(2))
         super().__init__(gradients, config, steps, shards)
         self.masters, self.means, self.squares = map(Resident, (masters, means, squares))
         self._tensors = Tensors(masters, gradients, means, squares, [m.new_zeros(()) for m in masters])

@@ -17,8 +17,12 @@ def make_optimizer(
     steps: int,
     shards: ProcessGroup | None = None,
     casts: Sequence[Tensor] = (),
+    sums: list[Tensor] | None = None,
 ) -> Optimizer:
-    """It takes over `masters`. `casts` are the model's parameters, if those are other tensors."""
+    """It takes over `masters`. `casts` are the model's parameters, if those are other tensors.
+
+    `sums` are the gradient sums, if they exist already. Masters that will move to a store must lie in those.
+    """
     if is_streamed(config):
-        return StreamedOptimizer(masters, config, steps, shards, casts)
-    return ResidentOptimizer(masters, config, steps, shards)
+        return StreamedOptimizer(masters, config, steps, shards, casts, sums)
+    return ResidentOptimizer(masters, config, steps, shards, sums)

@@ -39,13 +39,16 @@ class Routing:
         self._preferred[layer] = preferred.short()
         return preferred if self._replayed is None else self._replayed[:, layer].long()
 
-    def counts(self, rows: int) -> RoutingCounts:
-        """Of the first so many rows, after the forward pass."""
+    def counts(self, rows: int) -> RoutingCounts | None:
+        """Of the first so many rows, after the forward pass. A pipeline stage has only some of the layers."""
+        if not self._preferred:
+            return None
+        layers = slice(min(self._preferred), max(self._preferred) + 1)
         preferred = torch.stack(list(self._preferred.values()))[:, :rows]
-        used = preferred if self._replayed is None else self._replayed[:rows].transpose(0, 1).short()
+        used = preferred if self._replayed is None else self._replayed[:rows, layers].transpose(0, 1).short()
         experts = used.flatten(1).long()
-        loads = experts.new_zeros(len(experts), self._mixture.experts)
-        loads.scatter_add_(1, experts, torch.ones_like(experts))
+        loads = experts.new_zeros(len(self._mixture.layers), self._mixture.experts)
+        loads[layers].scatter_add_(1, experts, torch.ones_like(experts))
         overruled = (preferred.sort().values != used.sort().values).any(-1).sum()
         replayed = torch.full_like(overruled, 0 if self._replayed is None else len(used) * rows)
         return RoutingCounts(loads, replayed, overruled)

@@ -10,10 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from milepost.hardware import upload, wait_for_stream
-from milepost.models import NOTHING_MORE, Decoder, Distributions, Model, TokenScores, Wanted, score_tokens
+from milepost.models import (
+    NOTHING_MORE,
+    Architecture,
+    Decoder,
+    Distributions,
+    Model,
+    TokenScores,
+    Wanted,
+    score_tokens,
+)
 from milepost.models.general.layouts import over_segments
 from milepost.models.general.model import GeneralModel
-from milepost.models.model import as_preferred
+from milepost.models.model import Route, as_preferred
 from milepost.trace import Ints, Trace
 from milepost.trainers.packing import MicroBatch
 from milepost.trainers.protocol import Loss
@@ -24,6 +33,37 @@ from milepost.trainers.sequence import ALONE, SequenceSplit
 class Passed(NamedTuple):
     scores: TokenScores
     routing: RoutingCounts | None
+
+
+class OwnRows:
+    """One rank's part of a micro-batch, on its device. The targets must be those that its rows predict."""
+
+    def __init__(
+        self, batch: MicroBatch, split: SequenceSplit, shape: Architecture, device: torch.device, replay: bool
+    ) -> None:
+        rows = split.own_rows(len(batch.tokens))
+        arrays = (
+            batch.tokens[rows],
+            batch.segments.positions()[rows],
+            batch.target_rows - rows[0],
+            batch.targets,
+        )
+        self.tokens, self.positions, self._target_rows, self.targets = (
+            upload(array.astype(np.int64), device) for array in arrays
+        )
+        self.distributions = Distributions.of(batch.temperatures, batch.kept, device)
+        replay &= not shape.is_critic  # Its routers are not the policy's.
+        replayed = batch.routes[rows] if replay and batch.routes is not None else None
+        self._routing = Routing(shape.mixture, replayed, device) if shape.mixture else None
+        self.route: Route = self._routing or as_preferred
+        self._real_rows = 0 if batch.is_idle else split.real_rows(len(batch.tokens))
+
+    def before_targets(self, hidden: Tensor) -> Tensor:
+        """A prompt's last row predicts every branch. `embedding` sums their gradients without atomics."""
+        return F.embedding(self._target_rows, hidden)
+
+    def routing(self) -> RoutingCounts | None:
+        return self._routing.counts(self._real_rows) if self._routing else None
 
 
 class Scorer(nn.Module):
@@ -42,36 +82,19 @@ class Scorer(nn.Module):
         wanted: Wanted = NOTHING_MORE,
         keeps_logits: bool = False,
     ) -> Passed:
-        """The batch's targets must be those that this rank's rows predict."""
         model, split = self.model, self._split
-        rows = split.own_rows(len(batch.tokens))
-        arrays = (
-            batch.tokens[rows],
-            batch.segments.positions()[rows],
-            batch.target_rows - rows[0],
-            batch.targets,
-        )
-        tokens, positions, target_rows, targets = (upload(a.astype(np.int64), model.device) for a in arrays)
-        distributions = Distributions.of(batch.temperatures, batch.kept, model.device)
-        replay &= not model.architecture.is_critic  # Its routers are not the policy's.
-        replayed = batch.routes[rows] if replay and batch.routes is not None else None
-        mixture = model.architecture.mixture
-        routing = Routing(mixture, replayed, model.device) if mixture else None
-        route = routing or as_preferred
+        own = OwnRows(batch, split, model.architecture, model.device, replay)
         if isinstance(model, Decoder):
-            attention = split.plan_attention(model, batch.segments)
+            attention = split.plan_attention(model.kernels, batch.segments, model.heads, model.device)
             if self._is_paced:
                 wait_for_stream(model.device)
-            hidden = model.forward(tokens, positions, attention, recompute, route)
+            hidden = model.forward(own.tokens, own.positions, attention, recompute, own.route)
         else:
             assert isinstance(model, GeneralModel)
-            hidden = over_segments(model, tokens, batch.segments, recompute, route, batch.images)
-        # A prompt's last row predicts every branch. `embedding` sums their gradients without atomics.
-        scores = score_tokens(
-            model, F.embedding(target_rows, hidden), targets, distributions, wanted, keeps_logits
-        )
-        real_rows = 0 if batch.is_idle else split.real_rows(len(batch.tokens))
-        return Passed(scores, routing.counts(real_rows) if routing else None)
+            hidden = over_segments(model, own.tokens, batch.segments, recompute, own.route, batch.images)
+        hidden = own.before_targets(hidden)
+        scores = score_tokens(model, hidden, own.targets, own.distributions, wanted, keeps_logits)
+        return Passed(scores, own.routing())
 
 
 class Scored(NamedTuple):
@@ -93,15 +116,22 @@ class Tally:
 
     def add(self, passed: Passed) -> None:
         self._scores.append(passed.scores.each(Tensor.detach))
-        self._routing = total_of([self._routing, passed.routing])
+        self.count(passed.routing)
 
-    def backward(self, passed: Passed, loss: Loss, inputs: Mapping[str, Tensor]) -> None:
+    def count(self, routing: RoutingCounts | None) -> None:
+        self._routing = total_of([self._routing, routing])
+
+    def add_loss(self, passed: Passed, loss: Loss, inputs: Mapping[str, Tensor]) -> Tensor:
         terms = loss(passed.scores, inputs)
-        if torch.is_grad_enabled():
-            terms["loss"].backward()
         self.add(passed)
         for name, term in terms.items():
             self._sums[name].append(term.detach().double())
+        return terms["loss"]
+
+    def backward(self, passed: Passed, loss: Loss, inputs: Mapping[str, Tensor]) -> None:
+        total = self.add_loss(passed, loss, inputs)
+        if torch.is_grad_enabled():
+            total.backward()
 
     def result(self) -> Scored:
         scores = TokenScores.joined(self._scores)

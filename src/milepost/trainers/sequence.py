@@ -5,6 +5,7 @@ rows of some heads. Attention is thus the very one that a single device runs, ov
 """
 
 import dataclasses
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from milepost.errors import InputError
-from milepost.kernels import Attention, Segments
-from milepost.models import Architecture, Decoder
+from milepost.kernels import Attention, Heads, Kernels, Segments
+from milepost.models import Architecture
 from milepost.trace import Ints
 from milepost.trainers.packing import MicroBatch
 
@@ -41,17 +42,17 @@ def split_targets(batch: MicroBatch, ranks: int) -> list[MicroBatch]:
     ]
 
 
-def check_heads(shape: Architecture, ranks: int) -> None:
-    def fits(count: int) -> bool:
-        return shape.query_heads % count == 0 and (
-            shape.key_heads % count == 0 or count % shape.key_heads == 0
-        )
+def can_deal_heads(query_heads: int, key_heads: int, ranks: int) -> bool:
+    return query_heads % ranks == 0 and (key_heads % ranks == 0 or ranks % key_heads == 0)
 
-    if not fits(ranks):
+
+def check_heads(shape: Architecture, ranks: int) -> None:
+    queries, keys = shape.query_heads, shape.key_heads
+    if not can_deal_heads(queries, keys, ranks):
+        counts = [str(count) for count in range(1, queries + 1) if can_deal_heads(queries, keys, count)]
         raise InputError(
-            f"train.sequence_ranks is {ranks}, but the model's {shape.query_heads} query heads and "
-            f"{shape.key_heads} key heads cannot be dealt to so many. It may be one of: "
-            f"{', '.join(str(count) for count in range(1, shape.query_heads + 1) if fits(count))}."
+            f"train.sequence_ranks is {ranks}, but the model's {queries} query heads and {keys} key heads "
+            f"cannot be dealt to so many. It may be one of: {', '.join(counts)}."
         )
 
 
@@ -71,23 +72,23 @@ class SequenceSplit(NamedTuple):
         count = rows_per_rank(rows, self.ranks)
         return max(0, min(count, rows - self.rank * count))
 
-    def plan_attention(self, model: Decoder, segments: Segments) -> Attention:
+    def plan_attention(
+        self, kernels: Kernels, segments: Segments, whole: Heads, device: torch.device
+    ) -> Attention:
+        """It takes equally many rows from each rank. Any beyond the segments' get zeros."""
+        rows = int(segments.lengths.sum())
         if self.ranks == 1:
-            return model.plan_attention(segments)
-        shape, rows = model.architecture, int(segments.lengths.sum())
-        repeats = max(1, self.ranks // shape.key_heads)  # With too few key heads, several ranks need each.
-        own = model.heads._replace(
-            key_heads=shape.key_heads * repeats // self.ranks, group=shape.group // repeats
-        )
-        attention = model.kernels.plan_attention(segments, own, model.device)
+            return partial(_attend_to_first, rows, kernels.plan_attention(segments, whole, device))
+        repeats = max(1, self.ranks // whole.key_heads)  # With too few key heads, several ranks need each.
+        own = whole._replace(key_heads=whole.key_heads * repeats // self.ranks, group=whole.group // repeats)
+        attention = kernels.plan_attention(segments, own, device)
 
         def attend(queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
             keys_values = keys_values.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2)
             parts = [part.unflatten(1, (self.ranks, -1)) for part in (queries, *keys_values.chunk(2, dim=1))]
             heads = parts[0].shape[2]
-            whole = self._trade(torch.cat(parts, dim=2).transpose(0, 1)).flatten(0, 1)[:rows]
-            result = attention(whole[:, :heads], whole[:, heads:], window)
-            result = F.pad(result, (0, 0, 0, 0, 0, self.ranks * len(queries) - rows))
+            traded = self._trade(torch.cat(parts, dim=2).transpose(0, 1)).flatten(0, 1)
+            result = _attend_to_first(rows, attention, traded[:, :heads], traded[:, heads:], window)
             return self._trade(result.unflatten(0, (self.ranks, -1))).transpose(0, 1).flatten(1, 2)
 
         return attend
@@ -99,6 +100,14 @@ class SequenceSplit(NamedTuple):
 
 
 ALONE = SequenceSplit(None, 0, 1)
+
+
+def _attend_to_first(
+    rows: int, attention: Attention, queries: Tensor, keys_values: Tensor, window: int | None
+) -> Tensor:
+    if rows == len(queries):
+        return attention(queries, keys_values, window)
+    return F.pad(attention(queries[:rows], keys_values[:rows], window), (0, 0, 0, 0, 0, len(queries) - rows))
 
 
 class _AllToAll(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import Tensor
 from milepost.models.lora.peft import holds_adapter, read_adapter
 from milepost.models.shard_files import plan_files, write_file, write_index
 from milepost.weights.buckets import fill_buckets
-from milepost.weights.shards import RankWeights
+from milepost.weights.shards import GatheredWeights
 
 MODEL, MEANS, SQUARES = ".", "optimizer/means", "optimizer/squares"
 """Where the weights and Adam's two moments lie in a folder."""
@@ -66,7 +66,7 @@ class RankSnapshot:
 
     def __init__(
         self,
-        parts: Mapping[str, RankWeights],
+        parts: Mapping[str, GatheredWeights],
         untrained: Mapping[str, Tensor],
         copy: bool,
         rank: int = 0,

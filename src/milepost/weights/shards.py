@@ -60,9 +60,7 @@ class Piece(Spec):
     """Of the sender's own tensor, not of any copy."""
 
 
-class RankWeights(Protocol):
-    """The shards of one replica's ranks are every row of every weight, once."""
-
+class GatheredWeights(Protocol):
     @property
     def device(self) -> torch.device: ...
 
@@ -70,11 +68,15 @@ class RankWeights(Protocol):
     def specs(self) -> Sequence[Spec]:
         """Of the whole weights, in the same order on every rank."""
 
-    def shards(self) -> Iterator[Shard]:
-        """At most one of each weight, in the order of `specs`. Each may be a copy that is made on demand."""
-
     def gather(self, names: Sequence[str]) -> list[Tensor]:
         """Whole weights. Every rank must make the same calls in the same order, whatever else has failed."""
+
+
+class RankWeights(GatheredWeights, Protocol):
+    """The shards of one replica's ranks are every row of every weight, once."""
+
+    def shards(self) -> Iterator[Shard]:
+        """At most one of each weight, in the order of `specs`. Each may be a copy that is made on demand."""
 
 
 class WholeWeights:

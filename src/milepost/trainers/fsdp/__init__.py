@@ -1,6 +1,1 @@
-"""The trainer on any number of ranks, each a process that holds a shard of the model under FSDP2."""
-
-from milepost.trainers.fsdp.rank import RankSettings
-from milepost.trainers.fsdp.trainer import ShardedTrainer
-
-__all__ = ["RankSettings", "ShardedTrainer"]
+"""PyTorch's FSDP2: each rank holds a shard of every layer, and gathers the layer when its turn comes."""

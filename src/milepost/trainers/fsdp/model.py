@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from milepost.models import Model, NamedWeights
 from milepost.trainers.columns import Column
-from milepost.trainers.fsdp.experts import DealtExperts
+from milepost.trainers.experts import DealtExperts
 from milepost.trainers.fsdp.mesh import Mesh
 from milepost.trainers.fsdp.weights import Holding, ShardedWeights
 from milepost.trainers.packing import IDLE

@@ -30,6 +30,7 @@ class StreamedOptimizer(Optimizer):
         steps: int,
         shards: ProcessGroup | None = None,
         casts: Sequence[Tensor] = (),
+        sums: list[Tensor] | None = None,
     ) -> None:
         """`casts` are the model's parameters, unless those are the masters themselves.
 
@@ -53,7 +54,10 @@ class StreamedOptimizer(Optimizer):
                 self.masters.write(part, master)
             stored[0].store.flush()
         # The device may have no room for the masters and the gradient sums at once, even for a moment.
-        gradients = [master.zero_() if stored else torch.zeros_like(master) for master in masters]
+        if stored:
+            gradients = [master.zero_() for master in masters]
+        else:
+            gradients = sums or [torch.zeros_like(master) for master in masters]
         super().__init__(gradients, config, steps, shards)
 
     def moments_on_device(self) -> list[Tensor]:

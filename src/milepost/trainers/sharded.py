@@ -1,4 +1,4 @@
-"""The driver's half of the trainer. It deals out tokens and collects scores, and never holds a weight."""
+"""The driver's half of a trainer on ranks. It deals out tokens, collects scores, and holds no weight."""
 
 import asyncio
 import itertools
@@ -20,10 +20,13 @@ from milepost.models.shard_files import FILE_BYTES
 from milepost.runtime.calls import Call
 from milepost.runtime.workers import Place, Slot
 from milepost.trace import Trace
+from milepost.trainers.backend import Pass, RankSettings
+from milepost.trainers.backends import backend_of
 from milepost.trainers.batching import rounds_of, rows_of
-from milepost.trainers.fsdp.rank import Pass, Rank, RankSettings
-from milepost.trainers.memory import Budget, frozen_parameters
+from milepost.trainers.held import frozen_parameters
+from milepost.trainers.memory import Budget
 from milepost.trainers.protocol import Backward, Loss, Snapshot, Update
+from milepost.trainers.rank import Rank
 from milepost.trainers.ranks import Ranks
 from milepost.trainers.routing import total_of
 from milepost.trainers.scoring import Scored, in_trace_order, inputs_for
@@ -42,7 +45,8 @@ class ShardedTrainer:
     def __init__(
         self, settings: RankSettings, shape: Architecture, slots: Sequence[Slot], threads: int, logs: Path
     ) -> None:
-        self._settings, self._config, self._shape, self._slots = settings, settings.train, shape, slots
+        self._settings, self._config, self._slots = settings, settings.train, slots
+        self._shape = backend_of(settings.train).shape_of(shape)
         self._ranks = Ranks(
             f"{Rank.__module__}:serve_rank", slots, threads, logs, settings.train.rank_timeout_s
         )
@@ -148,16 +152,17 @@ class ShardedTrainer:
         traces: Sequence[Trace],
         inputs: Mapping[str, Tensor],
     ) -> Backward:
-        config, budget, split = self._config, self.budget, self._config.sequence_ranks
+        config, budget = self._config, self.budget
+        split, stages = config.tensor_ranks * config.sequence_ranks, config.pipeline_ranks
         rounds = rounds_of(
             traces,
             config,
             self._shape,
             split * budget.tokens,
-            config.ranks // split,
+            config.ranks // stages // split,
             split * budget.stretched_tokens,
         )
-        passes: list[list[Pass]] = [[] for _ in range(config.ranks)]
+        passes: list[list[Pass]] = [[] for _ in range(config.ranks // stages)]
         for batches in rounds:
             # FSDP gathers in another order when it recomputes, so a round's ranks all do or none does.
             recompute = budget.recomputes(
@@ -168,12 +173,13 @@ class ShardedTrainer:
                 own.append(Pass(part, inputs_for(part, inputs), recompute))
 
         results: list[Scored] = self._ranks.submit(
-            [Call(method, (own, *arguments)) for own in passes]
+            [Call(method, (own, *arguments)) for own in passes] * stages
         ).result()
+        last_stage = results[-len(passes) :]
         places = [part.batch.places for own in passes for part in own]
         return Backward(
-            in_trace_order([result.scores for result in results], places, traces),
-            {name: sum(result.sums[name] for result in results) for name in results[0].sums},
+            in_trace_order([result.scores for result in last_stage], places, traces),
+            {name: sum(result.sums[name] for result in last_stage) for name in last_stage[0].sums},
             sum(len(batch.tokens) for batches in rounds for batch in batches if len(batch.targets)),
             total_of(result.routing for result in results),
         )
