@@ -3,8 +3,9 @@
 from milepost.config import TrainConfig
 from milepost.trainers.backend import Backend
 from milepost.trainers.fsdp.backend import Fsdp
+from milepost.trainers.megatron.backend import Megatron
 
-_BACKENDS: dict[str, Backend] = {"fsdp": Fsdp()}
+_BACKENDS: dict[str, Backend] = {"fsdp": Fsdp(), "megatron": Megatron()}
 
 
 def backend_of(config: TrainConfig) -> Backend:

@@ -1,0 +1,1 @@
+"""Megatron Core: each rank holds its own layers, heads and experts for good, and activations travel."""
