@@ -32,6 +32,8 @@ test-environments: .venv/installed-dev
 test-long: .venv/installed-dev
 	$(BIN)/pytest -q -s -m 'long and not environment'
 	LONG=1 tests/environments/run sglang
+	LONG=1 tests/environments/run ray
+	tests/environments/run megatron
 
 gsm8k-data:
 	curl --fail --create-dirs --output-dir examples/gsm8k --remote-name-all $(GSM8K)/train.jsonl $(GSM8K)/test.jsonl

@@ -16,7 +16,8 @@ FREE = {
     "rollout": "backend take_turns engines gpus engine_timeout_s max_running_requests kv_cache_tokens",
     "schedule": "max_refused_groups",
     "train": "ranks replicas sequence_ranks gpus rank_timeout_s tokens_per_microbatch recompute_activations "
-    "share_prefixes expert_ranks optimizer_state paused_state scratch_dir backend pipeline_ranks tensor_ranks",
+    "share_prefixes expert_ranks optimizer_state paused_state scratch_dir "
+    "backend pipeline_ranks tensor_ranks",
     "weights": "transport bucket_mib dir",
     "sglang": "command args urls router_command",
     "cluster": "address wait_s",

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 import milepost
 from benchmarks.workloads import SMOLLM2
 from tests.support.models import all_logits, load_decoder, load_reference, relative_error
+from tests.support.ranks import allow_megatron
 from tests.support.runs import REPOSITORY, Finished, command, read_lines
 
 
@@ -44,6 +45,17 @@ def test_the_quick_start_learns_in_a_low_precision(tmp_path, precision):
     before, after = (line["reward"] for line in run.evals())
     assert before < 0.65
     assert after > 0.76
+
+
+@pytest.mark.long
+def test_the_quick_start_learns_on_megatron_core(tmp_path, monkeypatch, device):
+    allow_megatron(monkeypatch, device)
+    settings = [f"run.dir={tmp_path}", f"model.device={device.type}", "train.backend=megatron"]
+    run = Finished(milepost.train(REPOSITORY / "examples/quickstart.toml", settings))
+    before, after = (line["reward"] for line in run.evals())
+    print(before, after, max(run.column("logprob_gap/max")), sum(run.column("logprob_gap/tokens")))
+    assert before < 0.5
+    assert after >= 0.8
 
 
 def accuracy(model, folder):

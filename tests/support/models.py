@@ -53,6 +53,14 @@ MIXTURES = {
     | {"num_hidden_layers": 3, "attention_bias": True, "use_qk_norm": True, "tie_word_embeddings": False},
 }
 """By family. GLM's has a dense layer, groups, a shared expert and a router bias."""
+_LATENT = MIXTURES["glm4_moe"] | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 8}
+_LATENT |= {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8}
+LATENTS = {
+    "deepseek_v3": _LATENT | {"v_head_dim": 16, "num_nextn_predict_layers": 0},
+    "glm_moe_dsa": _LATENT
+    | {"v_head_dim": 40, "num_hidden_layers": 4, "index_topk_pattern": "FSFS"}
+    | {"index_topk": 12, "index_n_heads": 32, "index_head_dim": 16},
+}
 
 
 def byte_tokenizer(template=TEMPLATE, bos="<s>"):
@@ -69,7 +77,7 @@ def byte_tokenizer(template=TEMPLATE, bos="<s>"):
 
 def save_model(folder, family="qwen3", seed=0, **settings):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **SHAPE | MIXTURES.get(family, {}) | settings)
+    config = AutoConfig.for_model(family, **SHAPE | (MIXTURES | LATENTS).get(family, {}) | settings)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Norms start at 1 and biases at 0, where mixing them up would not show.

@@ -1,6 +1,7 @@
 """The trainer on real rank processes."""
 
 import os
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,8 @@ from milepost.trainers.backend import RankSettings
 from milepost.trainers.sharded import ShardedTrainer
 from tests.support.models import CPU
 from tests.support.runs import workers_under
+
+MEGATRON_ON_CPU = str(Path(__file__).with_name("megatron_on_cpu"))
 
 
 def sharded_trainer(
@@ -33,6 +36,12 @@ def sharded_trainer(
     slots = [Slot(Machine(), (0,) if device.type == "cuda" else ())] * train.ranks
     settings = RankSettings(model, train, 100, shape.context_tokens, dtype, keep_reference, 0, lora)
     return ShardedTrainer(settings, shape, slots, torch.get_num_threads(), logs)
+
+
+def allow_megatron(monkeypatch, device=CPU):
+    """For the ranks that are started from now on. On a GPU, they need nothing."""
+    if device.type == "cpu":
+        monkeypatch.setenv("PYTHONPATH", MEGATRON_ON_CPU, prepend=os.pathsep)
 
 
 def rank_processes(pid=None):

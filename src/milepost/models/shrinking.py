@@ -28,7 +28,11 @@ _CAPS = {
     # Short enough for a few tokens to cross.
     "(sliding|attention)_window(_size)?|window_size|.*chunk_size|floor_scale": 16,
 }
-_WIDTH_CAPS = {"mamba_num_heads|linear_num_value_heads|index_n_heads": 4, "n_groups|linear_num_key_heads": 2}
+_WIDTH_CAPS = {
+    "mamba_num_heads|linear_num_value_heads": 4,
+    "n_groups|linear_num_key_heads": 2,
+    "index_n_heads": 32,  # With few, many keys would tie at a score of 0, and be chosen by chance.
+}
 _MARKING_KEYS = r"(?!(pad|bos|eos)_).*_token_(id|index)"
 _TEXT_WIDTH_KEYS = r"(out_|output_|text_|llm_)?hidden_size|projection_dim|output_dim"
 """A tower's, where they equal the language model's."""

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,52 +9,24 @@ import torch
 from safetensors.torch import load_file
 
 from milepost import InputError
-from milepost.algorithms import policy_loss
-from milepost.config import AlgorithmConfig, LoraConfig
+from milepost.config import LoraConfig
 from milepost.errors import RankLost
 from milepost.models import Decoder
 from milepost.trace import Span, Trace
 from milepost.trainers.ranks import Ranks
 from milepost.trainers.snapshots import hash_file
-from milepost.weights import checksums
 from tests.support.models import (
-    load_decoder,
     make_trainer,
-    named_gradients,
     random_tokens,
-    random_traces,
     sampled_span,
     save_model,
     save_state,
 )
 from tests.support.ranks import rank_processes, sharded_trainer
-from tests.support.routes import with_random_routes
 from tests.support.runs import survivors
+from tests.trainers.contract import PLAIN, RNG, TRACES, assert_close, assert_equal, backward, check_contract
 
 pytestmark = pytest.mark.integration
-RNG = np.random.default_rng(0)
-TRACES = random_traces(RNG, roots=4, longest=50)
-TRACES.append(
-    Trace((sampled_span([5, 6], Span(random_tokens(RNG, 9)), 0.7, (np.int32([5, 9]), np.int32([6, 2]))),))
-)
-LONE = [Trace((sampled_span([7], Span(np.int32([3]))),))]
-"""One row, which leaves every other rank with nothing to train."""
-LOSS = partial(policy_loss, AlgorithmConfig(correction="none"))
-# With these, Adam's first moment is the latest gradient, which is how one can be read from a checkpoint.
-PLAIN = {"lr": 1e-2, "betas": (0.0, 0.9), "max_grad_norm": 1e9, "tokens_per_microbatch": 150}
-
-
-def backward(trainer, traces=TRACES, spoil=False):
-    count = sum(trace.sampled_tokens for trace in traces)
-    advantages = torch.randn(count, generator=torch.Generator().manual_seed(count))
-    advantages[-1] *= torch.nan if spoil else 1
-    return trainer.forward_backward(
-        traces, LOSS, {"advantages": advantages, "sampled_logprobs": torch.zeros(count)}
-    )
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize(
@@ -110,33 +81,9 @@ def test_several_ranks_give_one_ranks_gradients(tmp_path, device, family, shape,
     model = save_model(tmp_path / "model", family, **shape)
     frozen = {key: settings[key] for key in ("freeze_experts", "lora") if key in settings}
     one = make_trainer(model, device, **PLAIN | frozen)
-    assert_alike = assert_equal if isinstance(one.model, Decoder) else torch.testing.assert_close
-    mixture = one.model.architecture.mixture
-    routed = with_random_routes(TRACES, mixture, np.random.default_rng(0)) if mixture else TRACES
+    assert_alike = assert_equal if isinstance(one.model, Decoder) else assert_close
     with sharded_trainer(model, tmp_path, device, keep_reference=True, **PLAIN | settings) as several:
-        assert several.starting_checksums == checksums(load_decoder(model).named_weights().items())
-        starting = one.forward(TRACES).logprobs
-        for number, traces in enumerate([routed, LONE]):
-            expected, actual = backward(one, traces), backward(several, traces)
-            assert_alike(actual.scores, expected.scores)
-            assert actual.sums == pytest.approx(expected.sums, rel=1e-5)
-            if mixture:  # Ranks cut the batch otherwise than one device, and so repeat other prefixes.
-                assert actual.routing.loads.sum() == actual.rows * len(mixture.layers) * mixture.chosen
-                assert (actual.routing.overruled > 0) == (traces is routed)
-            gradients = named_gradients(one)
-            several.forward(LONE)  # It must leave nothing gathered behind, to go stale.
-            assert several.step(1) == pytest.approx(one.step(1), rel=1e-5)
-
-            saved = save_state(several, tmp_path / str(number))
-            for name, gradient in saved.read().means.items():
-                # A lone row attends to itself whatever its query, so some gradients are rounding alone.
-                error, size = (gradient - gradients[name].cpu()).norm(), gradients[name].norm().item()
-                assert error <= 1e-5 * (max(size, 0.1) if traces is LONE else size), name
-            one.restore(saved)
-        several.snapshot(whole_state=False, copy=False).write(tmp_path / "final")
-        assert_equal(load_file(tmp_path / "final/model.safetensors"), dict(one.weights()))
-        assert_alike(several.forward(routed, reference=True).logprobs, starting)
-        assert not torch.equal(several.forward(TRACES).logprobs, starting)
+        check_contract(several, one, model, tmp_path, assert_alike)
 
 
 def test_state_moves_between_one_rank_and_three_in_bf16_and_survives_what_goes_wrong(tiny, tmp_path, device):

@@ -12,7 +12,7 @@ from milepost.trainers.streaming.optimizer import _Stored
 from tests.support.models import make_trainer, random_traces, save_model, save_state
 from tests.support.ranks import rank_processes, sharded_trainer
 from tests.support.streaming import assert_equal, open_files_in, placed, use_buckets_of
-from tests.trainers.fsdp.test_sharded_trainer import backward
+from tests.trainers.contract import backward
 
 TRACES = random_traces(np.random.default_rng(0), roots=2, longest=8)
 SETTINGS = {"lr": 1e-2, "warmup_steps": 3, "weight_decay": 0.1, "tokens_per_microbatch": 150}
