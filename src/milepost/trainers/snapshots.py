@@ -98,21 +98,20 @@ class RankSnapshot:
         return hashes
 
     def _gather(self, copy: bool) -> Iterator[tuple[Path, dict[str, Tensor]]]:
+        """In rounds of a file for each rank. Were one written sooner, the others would wait for it."""
         files = [(part, *file) for part, sizes in self._sizes.items() for file in plan_files(sizes).items()]
-        for number, (part, file, names) in enumerate(files):
-            is_ours, tensors = number % self._ranks == self._rank, {}
-            weights, wanted = self._parts[part], set(names)
-            for bucket in fill_buckets(
-                [spec for spec in weights.specs if spec.name in wanted], _GATHERED_BYTES
-            ):
-                gathered = weights.gather(own := [spec.name for spec in bucket])
-                for name, tensor in zip(own, gathered, strict=True) if is_ours else ():
-                    tensors[name] = tensor.to("cpu", copy=copy or self._ranks > 1)
-            if is_ours:
-                yield (
-                    Path(part, file),
-                    tensors | {name: self._untrained[name] for name in wanted - tensors.keys()},
-                )
+        specs = {part: {spec.name: spec for spec in weights.specs} for part, weights in self._parts.items()}
+        for first in range(0, len(files), self._ranks):
+            ours = []
+            for rank, (part, file, names) in enumerate(files[first : first + self._ranks]):
+                tensors = {name: self._untrained[name] for name in names if name not in specs[part]}
+                gathered = [specs[part][name] for name in names if name not in tensors]
+                for bucket in fill_buckets(gathered, _GATHERED_BYTES):
+                    wholes = self._parts[part].gather(own := [spec.name for spec in bucket])
+                    for name, tensor in zip(own, wholes, strict=True) if rank == self._rank else ():
+                        tensors[name] = tensor.to("cpu", copy=copy or self._ranks > 1)
+                ours += [(Path(part, file), tensors)] * (rank == self._rank)
+            yield from ours
 
 
 def _draining(files: list[tuple[Path, dict[str, Tensor]]]) -> Iterator[tuple[Path, dict[str, Tensor]]]:
