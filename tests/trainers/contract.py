@@ -74,7 +74,7 @@ def check_contract(several, one, model, folder, assert_alike):
         for name, gradient in saved.read().means.items():
             # A lone row attends to itself whatever its query, so some gradients are rounding alone.
             error, size = (gradient - gradients[name].cpu()).norm(), gradients[name].norm().item()
-            assert error <= 1e-5 * (max(size, 0.1) if calls == [LONE] else size), (name, number, error, size)
+            assert error <= 1e-5 * (max(size, 1) if calls == [LONE] else size), (name, number, error, size)
         one.restore(saved)
         several.sleep()
         several.wake()

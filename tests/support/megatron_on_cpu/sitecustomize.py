@@ -14,7 +14,7 @@ def redirect():
         *args, device="cpu" if device == "cuda" else device, **more
     )
     torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.synchronize = lambda *_: None
+    torch.cuda.synchronize = torch.cuda.current_stream = lambda *_: None
     torch.cuda.is_current_stream_capturing = lambda: False
 
 

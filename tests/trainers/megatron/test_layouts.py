@@ -141,8 +141,7 @@ def test_a_weight_that_only_the_last_stage_misses_is_named(megatron, tmp_path):
 
 
 @LONG
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Megatron Core finds a GPU")
-def test_without_a_gpu_it_is_refused(tiny, tmp_path):
+def test_on_a_cpu_it_is_refused(tiny, tmp_path):
     refused = pytest.raises(InputError, match=r'needs GPUs\. On a CPU, use "fsdp"')
     with refused, sharded_trainer(tiny, tmp_path, ranks=1, backend="megatron"):
         pass

@@ -60,10 +60,8 @@ class Megatron:
     def partition(
         self, settings: RankSettings, pretrained: Pretrained, shape: Architecture, device: torch.device
     ) -> Partition:
-        try:
-            torch.cuda.current_device()  # As Megatron Core does for each of its tensors.
-        except (AssertionError, RuntimeError) as error:
-            raise InputError(f'{_SETTING}, which needs GPUs. On a CPU, use "fsdp".') from error
+        if _megatrons_device() != device.type:
+            raise InputError(f'{_SETTING}, which needs GPUs. On a CPU, use "fsdp".')
         import_extra("megatron.core", "megatron")
         from milepost.trainers.megatron.partition import MegatronPartition
 
@@ -94,6 +92,14 @@ def stage_cost(
         kept=cost.kept + held_choices + held_layers * latents,
         recomputed=cost.recomputed + held_choices + 3 * latents,
     )
+
+
+def _megatrons_device() -> str | None:
+    """The type of that on which Megatron Core makes its tensors, whatever it is told."""
+    try:
+        return torch.device(torch.cuda.current_device()).type
+    except (AssertionError, RuntimeError):
+        return None
 
 
 def _held(shape: DecoderArchitecture, config: TrainConfig, dtype: torch.dtype, stage: int) -> Held:
