@@ -1,23 +1,20 @@
 """Several runs, each of an adapter, on one base model and one engine."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
-from milepost.assembly.fleets import fit_settings
+from milepost.assembly.caches import cache_room, engine_shape, fit_settings
 from milepost.assembly.plan import Plan
-from milepost.assembly.trainers import engine_bytes
 from milepost.engines.fleet import EmbeddedFleet, Fleet
 from milepost.engines.native import NativeEngine
 from milepost.engines.native.adapter_view import AdapterView
 from milepost.engines.router import Room
 from milepost.errors import InputError
-from milepost.models import Model
+from milepost.models import Architecture, Model
 from milepost.models.architecture import DecoderArchitecture
-from milepost.trainers.memory import pass_bytes
 
 
-def check_sharing(plans: Sequence[Plan]) -> None:
-    if not isinstance(plans[0].inputs.architecture, DecoderArchitecture):
+def check_sharing(shape: Architecture) -> None:
+    if not isinstance(shape, DecoderArchitecture):
         raise InputError(
             "[adapters] needs Milepost's own decoder, and model.path runs on transformers' modules. "
             "Train each adapter in a run of its own."
@@ -28,16 +25,12 @@ def share_engine(
     plans: Sequence[Plan], base: Model, trainer_busy_s: Callable[[], float | None]
 ) -> list[Fleet | None]:
     """A fleet for each that rolls out, with its share of the engine's room."""
-    demands = [max(plan.most_episodes) if plan.config.rolls_out else 0 for plan in plans]
+    outlines = [plan.outline for plan in plans]
+    demands = [outline.episodes_at(outline.layout.rollout) for outline in outlines]
     if not (sampling := [plan for plan, demand in zip(plans, demands, strict=True) if demand]):
         return [None] * len(plans)
     config, inputs, layout = sampling[0].config, sampling[0].inputs, sampling[0].layout
-    context = max(plan.inputs.architecture.context_tokens for plan in sampling)
-    shape = dataclasses.replace(inputs.architecture, context_tokens=context)
-    # Each adapter is held as it is sent, and stacked.
-    further_factors = (2 * len(plans) - 1) * shape.adapter_parameters * layout.dtype.itemsize
-    weights = engine_bytes(config, inputs, layout) + further_factors
-    (cache_bytes,) = layout.cache_bytes(weights, pass_bytes(shape, layout.device)).values()
+    shape, (cache_bytes,) = engine_shape(outlines), cache_room(outlines).values()
     settings = fit_settings(config.rollout, shape, layout.dtype, cache_bytes, sum(demands))
     model = inputs.pretrained.build_on(base, shape, layout.dtype).for_engine()
     engine = NativeEngine(

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import torch
 
+from milepost.assembly.caches import fit_settings
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.layout import Site
 from milepost.assembly.sglang import SglangBuilder, runs_sglang
 from milepost.config import Config, RolloutConfig
 from milepost.engines.fleet import EmbeddedFleet, Fleet
 from milepost.engines.http.serve import ServerSettings
-from milepost.engines.native import NativeEngine, plan_cache_tokens
+from milepost.engines.native import NativeEngine
 from milepost.engines.process import EngineProcess
 from milepost.engines.router import Room
 from milepost.engines.sglang.staging import Staging
 from milepost.engines.supervised import SupervisedFleet
-from milepost.models import Architecture, Model
+from milepost.models import Model
 from milepost.runtime.workers import Slot
 from milepost.weights import Transport, open_transport
 
@@ -95,16 +96,3 @@ class FleetBuilder:
     def _settings(self, slot: Slot, most_episodes: int) -> RolloutConfig:
         shape, room_bytes = self.inputs.architecture, self.cache_bytes[slot]
         return fit_settings(self.config.rollout, shape, self.dtype, room_bytes, most_episodes)
-
-
-def fit_settings(
-    rollout: RolloutConfig, shape: Architecture, dtype: torch.dtype, room_bytes: int, most_episodes: int
-) -> RolloutConfig:
-    """With no more slots than can be filled, since each costs cache memory and start-up time."""
-    slots = min(rollout.max_running_requests, most_episodes)
-    rollout = rollout.model_copy(
-        update={"max_running_requests": slots, "max_context_tokens": shape.context_tokens}
-    )
-    return rollout.model_copy(
-        update={"kv_cache_tokens": plan_cache_tokens(shape, dtype, rollout, room_bytes)}
-    )

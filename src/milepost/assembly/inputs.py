@@ -13,7 +13,7 @@ from milepost.data.images import sign_of_an_image
 from milepost.engines import Sampling
 from milepost.engines.sglang.fp8 import fp8_refusals
 from milepost.errors import InputError
-from milepost.models import Pretrained
+from milepost.models import Architecture, Pretrained
 from milepost.models.lora.targets import adapted
 from milepost.models.quantisation.selection import quantised
 from milepost.models.vision.processor import ImageProcessor
@@ -47,6 +47,8 @@ class Inputs:
         tokenizer, vision = pretrained.tokenizer, pretrained.architecture.vision
         self.prompts: dict[DataFile, list[Prompt]] = {}
         self.demonstrations: dict[DataFile, list[Episode]] = {}
+        self.prompt_tokens = 0
+        """Of the longest prompt that is answered in one reply."""
         contexts, codecs = [], {}
         for file, dataset in datasets.items():
             own = config.dataset(file.dataset)
@@ -62,19 +64,16 @@ class Inputs:
             else:
                 self.prompts[file] = prompts = _encode(dataset, pretrained, own.data, limit, progress)
                 is_open = takes_any_prompt or own.task.has_sessions
-                contexts.append(_context_needed(config.rollout, prompts, limit, is_open))
+                longest = 0 if is_open else max(len(prompt.tokens) for prompt in prompts)
+                self.prompt_tokens = max(self.prompt_tokens, longest)
+                contexts.append(context_needed(config.rollout, longest, limit, is_open))
             if file.dataset not in codecs:
                 variables = own.data.chat_template_args if own.data.chat_template else None
                 codecs[file.dataset] = Codec(tokenizer, variables, self.sampling.stop_tokens, vision)
-        shape = dataclasses.replace(pretrained.architecture, context_tokens=max(contexts))
-        shape = adapted(pretrained, shape, config.lora, config.run.seed)
-        self.architecture = quantised(pretrained, shape, config.model, config.rollout.precision)
-        self.needs_staging = False
+        self.architecture = shape = shape_of_run(config, pretrained, max(contexts), not demonstrations)
+        on_sglang = config.rollout.backend == "sglang" and not demonstrations
+        self.needs_staging = on_sglang and (pretrained.is_fp8 or shape.quantisation is not None)
         """Whether the run's servers are SGLang's, and cannot start from `model.path` as it is."""
-        if config.rollout.backend == "sglang" and not demonstrations:
-            self.needs_staging = pretrained.is_fp8 or self.architecture.quantisation is not None
-            for refusal in fp8_refusals(pretrained, self.architecture, config.sglang):
-                raise InputError(refusal)
         self.policies = {
             name: Policy(codec, self.sampling, shape.context_tokens, shape.vocab_size)
             for name, codec in codecs.items()
@@ -89,6 +88,17 @@ class Inputs:
         return write_model(
             self.pretrained, self.architecture.adapter, self.sampling.stop_tokens, weights, folder
         )
+
+
+def shape_of_run(config: Config, pretrained: Pretrained, context_tokens: int, samples: bool) -> Architecture:
+    """With its adapter and its low precision."""
+    shape = dataclasses.replace(pretrained.architecture, context_tokens=context_tokens)
+    shape = adapted(pretrained, shape, config.lora, config.run.seed)
+    shape = quantised(pretrained, shape, config.model, config.rollout.precision)
+    if samples and config.rollout.backend == "sglang":
+        for refusal in fp8_refusals(pretrained, shape, config.sglang):
+            raise InputError(refusal)
+    return shape
 
 
 def read_datasets(
@@ -195,10 +205,9 @@ def _check_no_image_is_lost(dataset: Dataset) -> None:
             )
 
 
-def _context_needed(rollout: RolloutConfig, prompts: list[Prompt], limit: int, is_open: bool) -> int:
+def context_needed(rollout: RolloutConfig, prompt_tokens: int, limit: int, is_open: bool) -> int:
     """Memory is planned for the longest sequence that this run can produce, not for the model's limit."""
-    longest = max(len(prompt.tokens) for prompt in prompts)
-    needed = limit if is_open else min(limit, longest + rollout.max_new_tokens)
+    needed = limit if is_open else min(limit, prompt_tokens + rollout.max_new_tokens)
     if rollout.kv_cache_tokens and rollout.kv_cache_tokens < needed:
         raise InputError(
             f"rollout.kv_cache_tokens is {rollout.kv_cache_tokens}. Raise it to at least {needed}, "

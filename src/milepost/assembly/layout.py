@@ -1,7 +1,7 @@
 """A run's places, and each worker's share of their memory and cores."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -73,14 +73,20 @@ class Layout:
         sent = self.adapter_bytes or weight_bytes
         return sent // len(self.trainer) if self.rollout.transport == staged_there else 0
 
-    def cache_bytes(self, weight_bytes: int, rank_bytes: int, lent_bytes: int = 0) -> dict[Slot, int]:
+    def cache_bytes(
+        self,
+        weight_bytes: int,
+        rank_bytes: int,
+        lent_bytes: int = 0,
+        free_bytes: Callable[[Slot], int] = Slot.free_bytes,
+    ) -> dict[Slot, int]:
         """The most for each engine's cache, on each of its devices.
 
         A rank has yet to take `rank_bytes` for its passes, and gives up `lent_bytes` if it takes turns.
         """
         shares = {}
         for slot in dict.fromkeys(slot for site in self.sites for slot in site.slots):
-            free, ranks = slot.free_bytes() - self.resident_bytes(slot, weight_bytes), self.ranks_at(slot)
+            free, ranks = free_bytes(slot) - self.resident_bytes(slot, weight_bytes), self.ranks_at(slot)
             sites = [site for site, _ in self._engines_at(slot)]
             all_sleep = self.take_turns and all(site is self.rollout for site in sites)
             if ranks and not all_sleep:

@@ -6,22 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from milepost.assembly.plan import Plan
+from milepost.assembly.rank_memory import rank_footprint, rank_host_bytes
 from milepost.errors import InputError
-from milepost.models.shard_files import FILE_BYTES
 from milepost.runtime.disks import Disk
 from milepost.runtime.workers import LOOPBACK, Host
-from milepost.trainers.streaming.footprint import Footprint
-
-
-def rank_footprint(plans: Sequence[Plan]) -> Footprint:
-    """Of all the trainers in one rank: each adapter's, and each critic's."""
-    footprints = []
-    for plan in plans:
-        config, held = plan.config, max((load.held for load in plan.loads), key=lambda held: held.optimised)
-        for is_critic in range(1 + config.algorithm.has_critic):
-            has_reference = config.algorithm.kl_coef > 0 and not (is_critic or config.lora)
-            footprints += [held.streamed(plan.train), held.paused(plan.train, has_reference)]
-    return Footprint(*map(sum, zip(*footprints, strict=True)))
 
 
 def check_optimizer_room(plans: Sequence[Plan]) -> None:
@@ -53,9 +41,8 @@ def _settings(plans: Sequence[Plan], *places: str) -> list[str]:
 
 
 def _check_memory(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
-    _, in_memory, on_disk = rank_footprint(plans)
-    saving = min(FILE_BYTES, in_memory + on_disk)  # A checkpoint passes through memory a file at a time.
-    if (needed := ranks * (in_memory + saving)) <= (free := host.free_bytes(None)):
+    needed = ranks * rank_host_bytes([plan.outline for plan in plans])
+    if needed <= (free := host.free_bytes(None)):
         return
     held = _settings(plans, "host")
     key = (held or _settings(plans, "disk"))[0]
@@ -73,7 +60,7 @@ def _check_disks(plans: Sequence[Plan], host: Host, ranks: int, machine: str) ->
     for plan in plans:
         if folder := plan.train.scratch_dir:
             _check_usable(folder, disk := host.disk_under(folder), machine, _settings([plan], "disk"))
-            needed[disk.mount] += ranks * rank_footprint([plan]).disk
+            needed[disk.mount] += ranks * rank_footprint([plan.outline]).disk
             if needed[disk.mount] > disk.free_bytes:
                 can_shrink = plan.config.train.optimizer_moments == "fp32"
                 shrink = ', or set train.optimizer_moments to "bf16"' * can_shrink

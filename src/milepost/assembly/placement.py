@@ -2,9 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +17,7 @@ from milepost.errors import InputError
 from milepost.models.architecture import Architecture, DecoderArchitecture
 from milepost.observe import Progress
 from milepost.runtime.machine import Machine
-from milepost.runtime.workers import Cluster, Host, Need, Slot
+from milepost.runtime.workers import LOOPBACK, Cluster, Host, Need, Slot
 from milepost.trainers.backends import fits_one_process
 from milepost.weights import TransportName, transport_is_available
 
@@ -27,10 +29,23 @@ _TRANSPORT_NEEDS: dict[TransportName, str] = {
 }
 
 
+HasTransport = Callable[[TransportName], bool]
+
+
+class Premises(NamedTuple):
+    """One machine: this one, or one that is only planned for."""
+
+    device: torch.device
+    gpus: int
+    open_host: Callable[[int | None], Host]
+    """Given the GPU that the run's own process computes on."""
+    has_transport: HasTransport
+
+
 def plan_layout(config: Config, stack: ExitStack, *, has_trainer: bool) -> Layout:
     """On a cluster, what it reserves stays ours until `stack` closes. Nothing is started."""
-    if address := _cluster_address(config, has_trainer):
-        _refuse_named_gpus(config)
+    if address := cluster_address(config, has_trainer):
+        refuse_named_gpus(config)
         try:
             from milepost.runtime.ray import RayCluster
         except InputError as error:
@@ -38,11 +53,14 @@ def plan_layout(config: Config, stack: ExitStack, *, has_trainer: bool) -> Layou
             raise InputError(f"{error}\nTo stay on this machine instead, unset {setting}.") from error
 
         cluster = stack.enter_context(RayCluster(address, config.cluster.wait_s, Progress(steps=0).note))
-        return plan_on_cluster(config, cluster, has_trainer)
-    return _plan_on_this_machine(config, has_trainer)
+        return plan_on_cluster(config, cluster, transport_is_available, has_trainer)
+    device = hardware.choose_device(config.model)
+    gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+    here = Premises(device, gpus, partial(Machine, LOOPBACK), transport_is_available)
+    return plan_on_machine(config, here, has_trainer)
 
 
-def _cluster_address(config: Config, has_trainer: bool) -> str | None:
+def cluster_address(config: Config, has_trainer: bool) -> str | None:
     """The variable alone does not move a run that would fit in one process."""
     is_small = (
         not _has_rank_processes(config, has_trainer)
@@ -57,13 +75,15 @@ def _has_rank_processes(config: Config, has_trainer: bool) -> bool:
     return has_trainer and not fits_one_process(config.train)
 
 
-def _refuse_named_gpus(config: Config) -> None:
+def refuse_named_gpus(config: Config) -> None:
     for key, gpus in _named_gpus(config).items():
         if gpus:
             raise InputError(f"{key} names this machine's GPUs, but a cluster deals them out. Remove it.")
 
 
-def plan_on_cluster(config: Config, cluster: Cluster, has_trainer: bool) -> Layout:
+def plan_on_cluster(
+    config: Config, cluster: Cluster, has_transport: HasTransport, has_trainer: bool
+) -> Layout:
     if config.model.device == "cuda" and not cluster.has_gpus:
         raise InputError('model.device is "cuda", but the cluster has no GPU. Set it to "cpu" or "auto".')
     on_gpus = config.model.device != "cpu" and cluster.has_gpus
@@ -87,7 +107,7 @@ def plan_on_cluster(config: Config, cluster: Cluster, has_trainer: bool) -> Layo
         hardware.choose_dtype(config.model, device),
         trainer,
         trainer_is_here=False,
-        rollout=Site(slots, _choose_transport(config, trainer, slots)),
+        rollout=Site(slots, _choose_transport(config, trainer, slots, has_transport)),
         evaluation=Site(_slots(hosts["evaluation"], width)) if "evaluation" in hosts else None,
         take_turns=config.rollout.take_turns,
         cluster=cluster,
@@ -100,9 +120,8 @@ def _slots(hosts: Sequence[Host], width: int) -> tuple[Slot, ...]:
     return tuple(Slot(host, gpus) for host in hosts for gpus in _runs(range(len(host.place.gpus)), width))
 
 
-def _plan_on_this_machine(config: Config, has_trainer: bool) -> Layout:
-    device, rollout = hardware.choose_device(config.model), config.rollout
-    everything = list(range(torch.cuda.device_count())) if device.type == "cuda" else []
+def plan_on_machine(config: Config, premises: Premises, has_trainer: bool) -> Layout:
+    device, rollout, everything = premises.device, config.rollout, list(range(premises.gpus))
     for key, gpus in _named_gpus(config).items():
         _check_named(key, gpus, len(everything))
 
@@ -112,7 +131,7 @@ def _plan_on_this_machine(config: Config, has_trainer: bool) -> Layout:
     trainer_is_here = has_trainer and not is_apart
     if trainer_is_here and ours:
         device = torch.device("cuda", ours[0])
-    machine = Machine(own_gpu=None if is_apart else device.index)
+    machine = premises.open_host(None if is_apart else device.index)
     trainer = tuple(Slot(machine, (gpu,)) for gpu in ours) or (Slot(machine),) * ranks
 
     width = _gpus_per_engine(config) if everything else 0
@@ -141,7 +160,7 @@ def _plan_on_this_machine(config: Config, has_trainer: bool) -> Layout:
         if len(spare) < width or rollout.take_turns:
             spare = list(dict.fromkeys(ours + spare))
         slots = deal("rollout.gpus", rollout.gpus or spare, _launched_engines(config, has_trainer))
-        site = Site(slots, _choose_transport(config, trainer, slots))
+        site = Site(slots, _choose_transport(config, trainer, slots, premises.has_transport))
     dtype = hardware.choose_dtype(config.model, device)
     return Layout(device, dtype, trainer, trainer_is_here, site, evaluation, rollout.take_turns)
 
@@ -217,10 +236,12 @@ def fit_to_model(layout: Layout, config: Config, shape: Architecture) -> Layout:
     return replace(layout, rollout=replace(layout.rollout, transport="disk-delta"))
 
 
-def _choose_transport(config: Config, ranks: Sequence[Slot], engines: Sequence[Slot]) -> TransportName | None:
+def _choose_transport(
+    config: Config, ranks: Sequence[Slot], engines: Sequence[Slot], has_transport: HasTransport
+) -> TransportName | None:
     if not ranks or not config.rolls_out:
         return None
-    usable, wanted = _fastest_first(config, ranks, engines), config.weights.transport
+    usable, wanted = _fastest_first(config, ranks, engines, has_transport), config.weights.transport
     if wanted == "auto":
         return usable[0]
     if wanted not in usable:
@@ -233,7 +254,9 @@ def _choose_transport(config: Config, ranks: Sequence[Slot], engines: Sequence[S
     return wanted
 
 
-def _fastest_first(config: Config, ranks: Sequence[Slot], engines: Sequence[Slot]) -> list[TransportName]:
+def _fastest_first(
+    config: Config, ranks: Sequence[Slot], engines: Sequence[Slot], has_transport: HasTransport
+) -> list[TransportName]:
     if config.rollout.backend == "sglang":
         if config.lora:  # SGLang takes an adapter only from a folder or a pickle.
             return ["disk-delta"]
@@ -243,9 +266,9 @@ def _fastest_first(config: Config, ranks: Sequence[Slot], engines: Sequence[Slot
     senders, receivers = {slot.place for slot in ranks}, {slot.place for slot in engines}
     places = senders | receivers
     nearby: list[TransportName] = []
-    if len(places) == 1 and ranks[0].gpus and transport_is_available("cuda-ipc"):
+    if len(places) == 1 and ranks[0].gpus and has_transport("cuda-ipc"):
         nearby.append("cuda-ipc")
-    if len({place.address for place in places}) == 1 and transport_is_available("shared-memory"):
+    if len({place.address for place in places}) == 1 and has_transport("shared-memory"):
         nearby.append("shared-memory")
     has_nccl = ranks[0].gpus and len(senders) == len(ranks) and senders.isdisjoint(receivers)
     direct: list[TransportName] = ["p2p", "broadcast"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from milepost import hardware
@@ -10,6 +11,7 @@ from milepost.algorithms import Algorithm
 from milepost.assembly.evaluation import most_episodes
 from milepost.assembly.inputs import Inputs, fingerprint, read_datasets
 from milepost.assembly.layout import Layout
+from milepost.assembly.outline import Outline
 from milepost.assembly.placement import fit_to_model, plan_layout
 from milepost.assembly.preflight import check_folders, check_programs, check_supervised_settings
 from milepost.assembly.replay import Replay
@@ -24,8 +26,6 @@ from milepost.runtime.tracebacks import user_traceback
 from milepost.runtime.user_code import load_callable
 from milepost.schedule.buffer import Buffer
 from milepost.tasks.task import Task
-from milepost.trainers.backend import Load
-from milepost.trainers.backends import backend_of
 
 WORKBENCH = "workbench"
 
@@ -54,31 +54,23 @@ class Plan:
 
     @property
     def placement(self) -> dict[str, object]:
-        """Where its trainers' state lies, as changes to `[train]`. Without engines, nothing pauses."""
-        train = self.config.train
-        paused = train.paused_state if self.config.rolls_out else "device"
-        uses_disk = "disk" in (train.optimizer_state, paused)
+        """Where its trainers' state lies, as changes to `[train]`."""
+        train = self.outline.train
+        uses_disk = "disk" in (train.optimizer_state, train.paused_state)
         folder = (train.scratch_dir or self.folder.scratch) if uses_disk else None
-        return {"paused_state": paused, "scratch_dir": folder}
+        return {"paused_state": train.paused_state, "scratch_dir": folder}
 
     @property
     def train(self) -> TrainConfig:
         return self.config.train.model_copy(update=self.placement)
 
-    @property
-    def loads(self) -> list[Load]:
-        """Of a rank of each pipeline stage."""
-        train, layout = self.config.train, self.layout
-        shape, sharded = self.inputs.architecture, not layout.trainer_is_here
-        return backend_of(train).loads(shape, train, layout.dtype, layout.device, sharded)
-
-    @property
-    def most_episodes(self) -> tuple[int, int]:
-        """That are under way at once in training, and in an evaluation."""
-        config = self.config
-        groups = (config.schedule.max_staleness + 1) * config.rollout.prompts_per_step
-        held_out = most_episodes(config, self.inputs)
-        return groups * config.rollout.samples_per_prompt, held_out
+    @cached_property
+    def outline(self) -> Outline:
+        """Not made sooner, because a vision tower is counted from its weights."""
+        config, inputs = self.config, self.inputs
+        tower = sum(weight.numel() for weight in inputs.pretrained.tower_weights.values())
+        held_out = most_episodes(config, inputs)
+        return Outline(config, self.layout, inputs.architecture, inputs.prompt_tokens, held_out, tower)
 
     def claim_folders(self) -> None:
         self.progress.phase("loading the model")

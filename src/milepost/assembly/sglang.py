@@ -1,7 +1,6 @@
 """Builds a site's fleet of SGLang servers."""
 
 import itertools
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ from pathlib import Path
 
 import torch
 
+from milepost.assembly.caches import fit_slots, server_cache_tokens
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.layout import Site
 from milepost.assembly.preflight import check_shared
 from milepost.config import Config
 from milepost.config.sglang import SglangConfig
-from milepost.engines.native import plan_cache_tokens
 from milepost.engines.sglang.attached import RETURN_TIMEOUT_S, AttachedServer
 from milepost.engines.sglang.launched import LaunchedServer, server_options
 from milepost.engines.sglang.lora.layout import AdapterLayout
@@ -61,15 +60,8 @@ class SglangBuilder:
         return fleet
 
     def _terms(self, site: Site, most_episodes: int) -> Terms:
-        rollout, settings = self.config.rollout, self.config.sglang
-        running = min(rollout.max_running_requests, most_episodes)
-        rollout = rollout.model_copy(
-            update={
-                "max_running_requests": running,
-                "max_context_tokens": self.inputs.architecture.context_tokens,
-            }
-        )
-        keys = Keys.from_environment() if settings.urls else Keys.random()
+        rollout = fit_slots(self.config.rollout, self.inputs.architecture, most_episodes)
+        keys = Keys.from_environment() if self.config.sglang.urls else Keys.random()
         # A fleet without a transport only evaluates.
         routes = self.inputs.sampling.records_routes and site.transport is not None
         pictured = [prompt for prompts in self.inputs.prompts.values() for prompt in prompts if prompt.images]
@@ -151,13 +143,5 @@ class SglangBuilder:
         ]
 
     def _cache_tokens(self, settings: SglangConfig, terms: Terms, slot: Slot) -> int | None:
-        """Left to itself, SGLang takes nearly all that is free, and leaves a trainer beside it nothing."""
-        if "mem-fraction-static" in settings.options and not terms.rollout.kv_cache_tokens:
-            return None
-        shape, sizes = self.inputs.architecture, settings.parallelism
-        # Ranks beyond the number of key heads hold copies.
-        shares = (
-            sizes.caches * sizes.pipeline * math.gcd(sizes.tensor // sizes.attention_data, shape.key_heads)
-        )
-        room_bytes = self.cache_bytes[slot] * shares // (1 if slot.gpus else sizes.gpus)
-        return plan_cache_tokens(shape, self.dtype, terms.rollout, room_bytes)
+        shape, room_bytes = self.inputs.architecture, self.cache_bytes[slot]
+        return server_cache_tokens(settings, shape, self.dtype, terms.rollout, slot, room_bytes)

@@ -1,8 +1,9 @@
 """Checks a run's teachers against its student, and then loads those that are not served."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -115,18 +116,25 @@ def _open_served(url: str, config: DistillConfig, inputs: Inputs) -> ServedTeach
         return thread.submit(asyncio.run, opening).result()
 
 
+@contextmanager
+def opening_teacher(path: str, layout: Layout) -> Iterator[None]:
+    """One that the run would load itself. What is wrong with it is no fault of `model.path`."""
+    if layout.cluster:
+        raise InputError(f"distill.teacher: on a cluster, serve {path} and give its URL.")
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"distill.teacher: {str(error).removeprefix('model.path: ')}") from error
+
+
 def _open_local(
     path: str, config: Config, inputs: Inputs, layout: Layout, warn: Callable[[str], None]
 ) -> Pretrained:
-    if layout.cluster:
-        raise InputError(f"distill.teacher: on a cluster, serve {path} and give its URL.")
     student = inputs.pretrained
-    try:
+    with opening_teacher(path, layout):
         teacher = Pretrained(path, config.model.trust_remote_code)
         if config.model.image_args and teacher.processor_files:
             teacher = Pretrained(path, config.model.trust_remote_code, config.model.image_args)
-    except InputError as error:
-        raise InputError(f"distill.teacher: {str(error).removeprefix('model.path: ')}") from error
     ours, theirs = (
         {n: piece for piece, n in each.tokenizer.get_vocab().items()} for each in (student, teacher)
     )

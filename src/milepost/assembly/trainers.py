@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from milepost.assembly.inputs import Inputs
-from milepost.assembly.layout import Layout
-from milepost.assembly.optimizer_room import check_optimizer_room, rank_footprint, smaller_state
+from milepost.assembly.optimizer_room import check_optimizer_room, smaller_state
 from milepost.assembly.plan import Plan
+from milepost.assembly.rank_memory import rank_state
 from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import Config
 from milepost.errors import InputError
@@ -29,31 +28,16 @@ class Trainers(NamedTuple):
     critic: Trainer | None
 
 
-def weight_bytes(inputs: Inputs, layout: Layout) -> int:
-    return (inputs.architecture.parameters + inputs.architecture.adapter_parameters) * layout.dtype.itemsize
-
-
-def engine_bytes(config: Config, inputs: Inputs, layout: Layout) -> int:
-    """Of an engine's own weights. One in the trainer's process shares the frozen ones, unless it packs."""
-    shares = all(site.embedded for site in layout.sites) and not inputs.architecture.quantisation
-    shared = frozen_parameters(inputs.architecture, config.train) if shares else 0
-    tower = sum(weight.numel() for weight in inputs.pretrained.tower_weights.values())
-    return inputs.architecture.engine_bytes(layout.dtype) + (tower - shared) * layout.dtype.itemsize
-
-
 def check_trainers(plans: Sequence[Plan]) -> None:
     for plan in plans:
         check_training(plan.inputs.architecture, plan.config)
     config, inputs, layout = plans[0].config, plans[0].inputs, plans[0].layout
     frozen = frozen_parameters(inputs.architecture, config.train)
-    rank_bytes = max(_resident_bytes(plans, stage) for stage in range(config.train.pipeline_ranks))
-    streamed, on_gpu = rank_footprint(plans), layout.device.type == "cuda"
-    rank_bytes += streamed.device + (0 if on_gpu else streamed.host)
+    outlines, on_gpu = [plan.outline for plan in plans], layout.device.type == "cuda"
+    rank_bytes = max(rank_state(outlines, stage).total for stage in range(config.train.pipeline_ranks))
     can_freeze = inputs.architecture.mixture and not frozen
     for place, slot in {slot.place: slot for slot in layout.trainer}.items():
-        needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(
-            slot, engine_bytes(config, inputs, layout)
-        )
+        needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(slot, outlines[0].engine_bytes)
         if needed > (free := slot.free_bytes()):
             raise InputError(
                 f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and "
@@ -73,22 +57,6 @@ def check_training(shape: Architecture, config: Config) -> None:
     backend_of(config.train).check(shape, config)
 
 
-def _resident_bytes(plans: Sequence[Plan], stage: int) -> int:
-    """Of all the trainers in one rank of a pipeline stage."""
-    config, is_here, held = plans[0].config, plans[0].layout.trainer_is_here, plans[0].loads[stage].held
-    states = [
-        plan.loads[stage].held.state_bytes(plan.config.train)
-        for plan in plans
-        for _ in range(1 + plan.config.algorithm.has_critic)
-    ]
-    shared = held.frozen * held.dtype.itemsize * is_here
-    if config.lora:
-        return sum(states) - (len(states) - 1) * shared
-    # A rank whose weights are its masters casts them in order to send them.
-    copies = bool(config.algorithm.kl_coef) + (not is_here and not held.is_cast)
-    return sum(states) + copies * ((held.trained + held.frozen) * held.dtype.itemsize - shared)
-
-
 def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tuple[list[Trainers], str]:
     """With them comes a fingerprint of the starting model, which does not depend on the ranks."""
     pretrained, layout = plans[0].inputs.pretrained, plans[0].layout
@@ -101,7 +69,7 @@ def load_trainers(plans: Sequence[Plan], threads: int, stack: ExitStack) -> tupl
         train = train.model_copy(update=plan.placement)
         keep_reference = config.algorithm.kl_coef > 0 and not is_critic
         keeps_weights = layout.sends_from_weights and not is_critic
-        staging = layout.staging_bytes(weight_bytes(plan.inputs, layout))
+        staging = layout.staging_bytes(plan.outline.weight_bytes)
         if not layout.trainer_is_here:
             settings = RankSettings(
                 config.model,

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from milepost import hardware
 from milepost.assembly.adapters import check_sharing, share_engine
+from milepost.assembly.caches import cache_room
 from milepost.assembly.description import describe_run
 from milepost.assembly.evaluation import build_measure, build_sets
 from milepost.assembly.fleets import FleetBuilder
@@ -16,7 +17,7 @@ from milepost.assembly.plan import WORKBENCH, Plan, plan_runs
 from milepost.assembly.prompts import Prompts
 from milepost.assembly.replay import NoFleet
 from milepost.assembly.run import Run
-from milepost.assembly.trainers import Trainers, check_trainers, engine_bytes, load_trainers
+from milepost.assembly.trainers import Trainers, check_trainers, load_trainers
 from milepost.assembly.turns import Turns
 from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Part, Saver
@@ -67,7 +68,7 @@ class _Sampling(NamedTuple):
 def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[Run]:
     layout, shares = plans[0].layout, len(plans) > 1
     if shares:
-        check_sharing(plans)
+        check_sharing(plans[0].inputs.architecture)
     check_trainers(plans)
     for plan in plans:
         plan.claim_folders()
@@ -201,9 +202,7 @@ def _build_fleets(
 ) -> tuple[Fleet, Fleet | None]:
     """The one that rolls out, and evaluation's own if it has one."""
     config, inputs, layout = plan.config, plan.inputs, plan.layout
-    rank_bytes = max(load.cost.fixed for load in plan.loads)
-    # On a CPU, a pause cannot free all that it saves.
-    lent_bytes = sum(lender.lent_bytes for lender in lenders) * (layout.device.type == "cuda")
+    outline, lent_bytes = plan.outline, sum(lender.lent_bytes for lender in lenders)
 
     def load_model() -> Model:
         model = _model_of(trainer).for_engine()
@@ -215,7 +214,7 @@ def _build_fleets(
         config,
         inputs,
         layout.dtype,
-        layout.cache_bytes(engine_bytes(config, inputs, layout), rank_bytes, lent_bytes),
+        cache_room([outline], lent_bytes),
         threads,
         load_model,
         plan.folder.logs,
@@ -223,13 +222,10 @@ def _build_fleets(
         plan.progress.warn,
         thread.busy_s,
     )
-    training, held_out = plan.most_episodes
-    if not layout.evaluation:
-        return builder.build(layout.rollout, "engine", max(training, held_out)), None
-    return (
-        builder.build(layout.rollout, "engine", training),
-        builder.build(layout.evaluation, "evaluation engine", held_out),
-    )
+    fleet = builder.build(layout.rollout, "engine", outline.episodes_at(layout.rollout))
+    if not (site := layout.evaluation):
+        return fleet, None
+    return fleet, builder.build(site, "evaluation engine", outline.episodes_at(site))
 
 
 def _build_scheduler(plan: Plan, fleet: Fleet) -> Scheduler:

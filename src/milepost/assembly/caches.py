@@ -1,0 +1,70 @@
+"""How large an engine's cache is made."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from milepost.assembly.outline import Outline
+from milepost.config import RolloutConfig
+from milepost.config.sglang import SglangConfig
+from milepost.engines.native import plan_cache_tokens
+from milepost.models import Architecture
+from milepost.runtime.workers import Slot
+
+
+def engine_shape(outlines: Sequence[Outline]) -> Architecture:
+    """Adapters share one engine, which must take the longest episode of any."""
+    shapes = [outline.shape for outline in outlines if outline.config.rolls_out]
+    return replace(shapes[0], context_tokens=max(shape.context_tokens for shape in shapes))
+
+
+def engine_weight_bytes(outlines: Sequence[Outline]) -> int:
+    # Of several adapters, each is held as it is sent, and stacked.
+    further_copies = 2 * len(outlines) - 1 if len(outlines) > 1 else 0
+    return max(each.engine_bytes for each in outlines) + further_copies * outlines[0].layout.adapter_bytes
+
+
+def cache_room(
+    outlines: Sequence[Outline], lent_bytes: int = 0, free_bytes: Callable[[Slot], int] = Slot.free_bytes
+) -> dict[Slot, int]:
+    """On each device of each engine, once trainers and teachers are loaded."""
+    layout, rank_bytes = outlines[0].layout, max(load.cost.fixed for load in outlines[0].loads)
+    lent_bytes *= layout.device.type == "cuda"  # On a CPU, a pause cannot free all that it saves.
+    return layout.cache_bytes(engine_weight_bytes(outlines), rank_bytes, lent_bytes, free_bytes)
+
+
+def fit_slots(rollout: RolloutConfig, shape: Architecture, most_episodes: int) -> RolloutConfig:
+    """With no more than can be filled, since each costs cache memory and start-up time."""
+    slots = min(rollout.max_running_requests, most_episodes)
+    return rollout.model_copy(
+        update={"max_running_requests": slots, "max_context_tokens": shape.context_tokens}
+    )
+
+
+def fit_settings(
+    rollout: RolloutConfig, shape: Architecture, dtype: torch.dtype, room_bytes: int, most_episodes: int
+) -> RolloutConfig:
+    """Of a native engine."""
+    rollout = fit_slots(rollout, shape, most_episodes)
+    return rollout.model_copy(
+        update={"kv_cache_tokens": plan_cache_tokens(shape, dtype, rollout, room_bytes)}
+    )
+
+
+def server_cache_tokens(
+    settings: SglangConfig,
+    shape: Architecture,
+    dtype: torch.dtype,
+    rollout: RolloutConfig,
+    slot: Slot,
+    room_bytes: int,
+) -> int | None:
+    """Left to itself, SGLang takes nearly all that is free, and leaves a trainer beside it nothing."""
+    if "mem-fraction-static" in settings.options and not rollout.kv_cache_tokens:
+        return None
+    sizes = settings.parallelism
+    # Ranks beyond the number of key heads hold copies.
+    shares = sizes.caches * sizes.pipeline * math.gcd(sizes.tensor // sizes.attention_data, shape.key_heads)
+    return plan_cache_tokens(shape, dtype, rollout, room_bytes * shares // (1 if slot.gpus else sizes.gpus))
