@@ -8,9 +8,10 @@ import torch
 
 from milepost.assembly.outline import Outline
 from milepost.config import RolloutConfig
-from milepost.config.sglang import SglangConfig
-from milepost.engines.native import plan_cache_tokens
+from milepost.config.sglang import Parallelism, SglangConfig
+from milepost.engines.native import cache_bytes_per_token, plan_cache_tokens
 from milepost.models import Architecture
+from milepost.models.latent import read_latent
 from milepost.runtime.workers import Slot
 
 
@@ -23,7 +24,8 @@ def engine_shape(outlines: Sequence[Outline]) -> Architecture:
 def engine_weight_bytes(outlines: Sequence[Outline]) -> int:
     # Of several adapters, each is held as it is sent, and stacked.
     further_copies = 2 * len(outlines) - 1 if len(outlines) > 1 else 0
-    return max(each.engine_bytes for each in outlines) + further_copies * outlines[0].layout.adapter_bytes
+    own = max((outline.engine_bytes for outline in outlines if outline.config.rolls_out), default=0)
+    return own + further_copies * outlines[0].layout.adapter_bytes
 
 
 def cache_room(
@@ -64,7 +66,15 @@ def server_cache_tokens(
     """Left to itself, SGLang takes nearly all that is free, and leaves a trainer beside it nothing."""
     if "mem-fraction-static" in settings.options and not rollout.kv_cache_tokens:
         return None
-    sizes = settings.parallelism
-    # Ranks beyond the number of key heads hold copies.
-    shares = sizes.caches * sizes.pipeline * math.gcd(sizes.tensor // sizes.attention_data, shape.key_heads)
-    return plan_cache_tokens(shape, dtype, rollout, room_bytes * shares // (1 if slot.gpus else sizes.gpus))
+    token_bytes = server_token_bytes(shape, dtype, settings.parallelism)
+    return plan_cache_tokens(shape, dtype, rollout, room_bytes * max(1, len(slot.gpus)), token_bytes)
+
+
+def server_token_bytes(shape: Architecture, dtype: torch.dtype, sizes: Parallelism) -> int:
+    """What a token takes in an SGLang server's cache, on all its GPUs together."""
+    ranks = sizes.tensor // sizes.attention_data
+    if not (latent := read_latent(shape)):  # Ranks beyond the number of key heads hold copies.
+        return cache_bytes_per_token(shape, dtype) * ranks // math.gcd(ranks, shape.key_heads)
+    # Each rank holds the whole latent. Every layer has room for an indexer's key, in FP8 with one scale.
+    key = latent.indexer.dim + torch.float32.itemsize if latent.indexer else 0
+    return ranks * shape.layers * ((latent.latent_rank + latent.rotated_dim) * dtype.itemsize + key)

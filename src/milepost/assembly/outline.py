@@ -76,4 +76,5 @@ class Outline:
         shape, dtype = self.shape, self.layout.dtype
         shares = all(site.embedded for site in self.layout.sites) and not shape.quantisation
         shared = frozen_parameters(shape, self.train) if shares else 0
-        return shape.engine_bytes(dtype) + (self.tower_parameters - shared) * dtype.itemsize
+        replicas = self.config.sglang.parallelism.data
+        return replicas * (shape.engine_bytes(dtype) + (self.tower_parameters - shared) * dtype.itemsize)

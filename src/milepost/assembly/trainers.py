@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from milepost.assembly.caches import engine_weight_bytes
 from milepost.assembly.optimizer_room import check_optimizer_room, smaller_state
 from milepost.assembly.plan import Plan
 from milepost.assembly.rank_memory import rank_state
@@ -37,7 +38,9 @@ def check_trainers(plans: Sequence[Plan]) -> None:
     rank_bytes = max(rank_state(outlines, stage).total for stage in range(config.train.pipeline_ranks))
     can_freeze = inputs.architecture.mixture and not frozen
     for place, slot in {slot.place: slot for slot in layout.trainer}.items():
-        needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(slot, outlines[0].engine_bytes)
+        needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(
+            slot, engine_weight_bytes(outlines)
+        )
         if needed > (free := slot.free_bytes()):
             raise InputError(
                 f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and "

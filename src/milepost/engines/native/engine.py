@@ -272,13 +272,19 @@ def _looks_ahead(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def plan_cache_tokens(shape: Architecture, dtype: torch.dtype, config: RolloutConfig, room_bytes: int) -> int:
-    """Enough for every running request at full length, room permitting, and always enough for one."""
+def plan_cache_tokens(
+    shape: Architecture, dtype: torch.dtype, config: RolloutConfig, room_bytes: int, token_bytes: int = 0
+) -> int:
+    """Enough for every running request at full length, room permitting, and always enough for one.
+
+    Unless `token_bytes` is given, a token takes what it does in this engine.
+    """
+    token_bytes = token_bytes or cache_bytes_per_token(shape, dtype)
     per_request = pages_for(shape.context_tokens)
     if config.kv_cache_tokens:
         pages = pages_for(config.kv_cache_tokens)
     else:
-        affordable = max(0, room_bytes) // (PAGE_TOKENS * cache_bytes_per_token(shape, dtype))
+        affordable = max(0, room_bytes) // (PAGE_TOKENS * token_bytes)
         pages = min(affordable, config.max_running_requests * (per_request + 1))
     if pages < per_request:
         raise InputError(
