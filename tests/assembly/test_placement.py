@@ -125,6 +125,13 @@ def test_engines_that_take_turns_get_the_memory_of_the_trainers_passes():
     assert list(sizes.values()) == [(80 - 10 + 30) * 0.8 * GIB]
 
 
+def test_an_engine_on_several_gpus_meets_one_rank_on_each():
+    settings = ["train.ranks=4", *SGLANG]
+    assert cache_gib(plan(*settings), 18, 10) == {"0+1": (80 - 10 - 10) * 0.45}
+    sizes = plan(*settings, "rollout.take_turns=true").cache_bytes(18 * GIB, 10 * GIB, lent_bytes=30 * GIB)
+    assert list(sizes.values()) == [(80 - 10 + 30) * 0.8 * GIB]
+
+
 @pytest.mark.parametrize(("settings", "expected"), [(["rollout.engines=2"], 2), (["train.ranks=4"], 1)])
 def test_on_a_cpu_every_process_gets_equally_many_threads(monkeypatch, settings, expected):
     monkeypatch.setattr(hardware, "choose_device", lambda _: torch.device("cpu"))

@@ -10,7 +10,7 @@ import torch
 from milepost.runtime.workers import Cluster, Place, Slot
 from milepost.weights import TransportName
 
-_PROCESS_BYTES = 2**30
+PROCESS_BYTES = 2**30
 """What an engine process takes beside its weights and cache: its libraries' state and its graphs."""
 _CACHE_SHARE_BESIDE_TRAINER = 0.45
 """Of the free memory. The rest is for the trainer's activations."""
@@ -57,12 +57,14 @@ class Layout:
         return self.rollout.transport in ("broadcast", "p2p")
 
     def ranks_at(self, slot: Slot) -> int:
-        return sum(_overlap(rank.place, slot.place) for rank in self.trainer)
+        """On the fullest of its devices."""
+        ranks = Counter(rank.place for rank in self.trainer)
+        return max((count for place, count in ranks.items() if _overlap(place, slot.place)), default=0)
 
     def resident_bytes(self, slot: Slot, weight_bytes: int) -> int:
         """What engines and transports take on each of a slot's devices, apart from the caches."""
         engines = sum(
-            weight_bytes // max(1, len(engine.gpus)) + (0 if site.embedded else _PROCESS_BYTES)
+            weight_bytes // max(1, len(engine.gpus)) + (0 if site.embedded else PROCESS_BYTES)
             for site, engine in self._engines_at(slot)
         )
         return engines + self.ranks_at(slot) * self.staging_bytes(weight_bytes)
