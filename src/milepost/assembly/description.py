@@ -6,6 +6,7 @@ from milepost import hardware
 from milepost.algorithms import describe_recipe
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.plan import Plan
+from milepost.assembly.summary import summarise
 from milepost.config import Config, DataFile
 from milepost.config.distill import DistillConfig
 from milepost.content import images_in
@@ -26,12 +27,13 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
     data = "; and on ".join(_describe_data(config, file, inputs) for file in config.training_files)
     site, cache = layout.rollout, f"{fleet.router.cache_tokens} tokens of cache, " if config.rolls_out else ""
     hardware_here = hardware.describe(layout.device, layout.dtype) if layout.trainer_is_here else None
-    ranks = f"{len(layout.trainer)} trainer ranks on {_places(layout.trainer)}"
-    engines = f"Engine processes: {len(site.slots)} on {_places(site.slots)}"
+    ranks = f"{len(layout.trainer)} trainer ranks on {describe_places(layout.trainer)}"
+    engines = f"Engine processes: {len(site.slots)} on {describe_places(site.slots)}"
     is_ours = not layout.cluster and config.rollout.backend == "native"
     lines = [
         f"Training {config.model.path} on {data}.",
         f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
+        summarise(plan.outline, trainer.budget, fleet.router.cache_tokens if config.rolls_out else 0),
         not layout.cluster and hardware.describe_limits(config.model),
         describe_recipe(config.algorithm, config.train.updates_per_step),
         config.is_supervised and _describe_unread([inputs.datasets[file] for file in config.training_files]),
@@ -83,7 +85,7 @@ def _describe_unread(datasets: Sequence[Dataset]) -> str | None:
     return f"These columns are not learnt from: {listing(unread)}." if unread else None
 
 
-def _places(slots: Sequence[Slot]) -> str:
+def describe_places(slots: Sequence[Slot]) -> str:
     """Machine by machine, or only their number where there are many."""
     gpus: dict[str, dict[str, None]] = {}
     for address, names in (slot.place for slot in slots):

@@ -71,6 +71,14 @@ class Outline:
         return (self.shape.parameters + self.shape.adapter_parameters) * self.layout.dtype.itemsize
 
     @property
+    def update_bytes(self) -> int:
+        """Of one version, as an engine takes it."""
+        shape, size = self.shape, self.layout.dtype.itemsize
+        if packing := shape.packing:
+            return (shape.parameters - packing.parameters) * size + packing.nbytes
+        return (shape.adapter_parameters or shape.parameters) * size
+
+    @property
     def engine_bytes(self) -> int:
         """Of an engine's own weights. An embedded one shares the frozen ones, unless it packs."""
         shape, dtype = self.shape, self.layout.dtype
