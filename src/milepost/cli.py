@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 import milepost
-from milepost.config import ModelConfig, RolloutConfig, load_config
+from milepost.config import ModelConfig, RolloutConfig, load_config, load_runs
 from milepost.errors import InputError, RunError
 from milepost.observe.text import discard_output, json_line, print_text
 
@@ -91,6 +91,37 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
         _write_until_closed(json_line(result.row()) for result in results)
         if skipped := [result.name for result in results if isinstance(result, Skipped)]:
             raise RunError(f"Not measured: {', '.join(skipped)}.")
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|GIB", help="Such as H100, or 79. Unless given, this machine's."),
+    ] = None,
+    machine_gpus: Annotated[int | None, typer.Option(metavar="N", help="The GPUs in a machine.")] = None,
+    server_gpus: Annotated[
+        int | None, typer.Option(metavar="N", help="The GPUs of each server in sglang.urls.")
+    ] = None,
+    host_gib: Annotated[float | None, typer.Option(metavar="GIB", help="A machine's host memory.")] = None,
+) -> None:
+    """Show a run's placement, memory and batches, without weights. The status is 1 if it does not fit."""
+    with _reporting_failures():
+        configs = load_runs(config, given := overrides or [])
+
+        from milepost import planning
+
+        model = next(iter(configs.values())).model
+        machines = planning.Machines.of(model, gpu, machine_gpus, server_gpus, host_gib)
+        planner = planning.Planner(configs)
+        forecast = planner.forecast(machines)
+        print_text(planning.describe_forecast(forecast, planner.caveats(machines)), sys.stdout)
+        if not forecast.fits:
+            advice = planning.advise(planner, forecast, lambda more: load_runs(config, [*given, *more]))
+            print_text(planning.describe_advice(advice), sys.stdout)
+    raise typer.Exit(0 if forecast.fits else 1)
 
 
 @app.command()
