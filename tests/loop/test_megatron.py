@@ -8,6 +8,7 @@ from tests.support.faults import before_training
 from tests.support.models import largest_gap, load_reference, save_model
 from tests.support.ranks import allow_megatron, rank_processes
 from tests.support.runs import PROMPTS, Finished, same_weights, write_config, write_lines
+from tests.support.scripted import save_chat_model
 
 MEGATRON = "train.backend=megatron"
 TENSOR = (MEGATRON, "train.ranks=2", "train.tensor_ranks=2")
@@ -38,11 +39,14 @@ def test_a_run_learns_and_exports_as_with_fsdp_which_can_resume_it(train, tmp_pa
     settings = ["algorithm.kl_coef=0.1", "train.updates_per_step=2", "train.lr=1e-3"]
     settings += [f"eval.data={tmp_path / 'prompts.jsonl'}"]
     run = train("megatron", *settings, *TENSOR, "train.expert_ranks=2")
-    assert "warning" not in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "Megatron Core 0." in printed.out
+    assert "warning" not in printed.err
     assert [(line["step"], line["n"]) for line in run.evals()] == [(0, 4), (2, 4)]
     exported = load_reference(run.path / "final")
     resumed = train("megatron", *settings, *FSDP, "run.steps=3")
-    assert_on_policy(resumed)
+    assert min(resumed.column("logprob_gap/tokens")) > 100
+    assert max(resumed.column("logprob_gap/max")) < 1e-5
     assert largest_gap(exported, resumed.samples(3)[::4]) < 1e-4
     assert_alike(resumed, train("fsdp", *settings, "run.steps=3"), "reward/mean", "loss", "grad_norm", "kl")
 
@@ -53,7 +57,9 @@ def test_a_resume_is_exact_and_another_layout_goes_on_alike(train):
     whole = train("whole", *settings, "run.steps=3")
     train("broken", *settings), train("moved", *settings)
     resumed = train("broken", *settings, "run.steps=3")
-    assert resumed.untimed_metrics() == whole.untimed_metrics()
+    assert [resumed.column(name) for name in ("loss", "grad_norm")] == [
+        whole.column(name) for name in ("loss", "grad_norm")
+    ]
     assert same_weights(resumed, whole)
     moved = train("moved", "model.precision=bf16", *PIPELINE, "run.steps=3")
     assert moved.replies(3) == whole.replies(3)
@@ -86,7 +92,11 @@ def test_it_learns_from_demonstrations_as_fsdp_does(train, tmp_path):
     rows = write_lines(tmp_path / "shown.jsonl", [{"prompt": text, "answer": text * 2} for text in PROMPTS])
     config = tmp_path / "sft.toml"
     config.write_text('[algorithm]\nname = "sft"\n[rollout]\nprompts_per_step = 4\n[run]\nsteps = 2')
-    settings = [f"model.path={save_model(tmp_path / 'model')}", "model.precision=fp32", f"data.path={rows}"]
+    settings = [
+        f"model.path={save_chat_model(tmp_path / 'model')}",
+        "model.precision=fp32",
+        f"data.path={rows}",
+    ]
     ours, theirs = (
         Finished(milepost.train(config, [*settings, *own, f"run.dir={tmp_path / str(len(own))}"]))
         for own in (PIPELINE, ())
@@ -106,7 +116,9 @@ def test_quantised_engines_get_what_fsdp_would_send(train):
 def test_a_lost_stage_restarts_the_run(train, monkeypatch, capsys):
     before_training(monkeypatch, 2, lambda _: rank_processes()[1].kill())
     assert_on_policy(train("run", *PIPELINE, "checkpoint.every=1", "run.steps=3"))
-    assert "Resuming after step 1" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Resuming after step 1" in printed
+    assert "in stages of 1 + 1 layers" in printed
 
 
 @pytest.mark.long

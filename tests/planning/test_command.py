@@ -145,6 +145,7 @@ def test_a_name_stays_text(plan, tmp_path):
         ([*SGLANG, "cluster.address=auto", 'sglang.args=["--tp-size=16"]'], "a machine has 8.*sglang.urls"),
         ([*SGLANG, 'sglang.args=["--mem-fraction-static=most"]'], "--mem-fraction-static one number"),
         (["train.rank=2"], r"train\.rank\b"),
+        (["train.backend=megatron", "model.device=cpu"], "needs GPUs. Name one with --gpu"),
     ],
 )
 def test_bad_input_gets_one_message(plan_8b, arguments, complaint):

@@ -38,7 +38,7 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
         describe_recipe(config.algorithm, config.train.updates_per_step),
         config.is_supervised and _describe_unread([inputs.datasets[file] for file in config.training_files]),
         config.distill and _describe_distillation(config.distill),
-        describe_path(inputs.architecture),
+        trainer.description or describe_path(inputs.architecture),
         describe_quantisation(inputs.architecture, layout.device if is_ours else None),
         describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
         site.transport

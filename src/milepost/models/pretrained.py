@@ -126,7 +126,11 @@ class Pretrained:
             self.architecture = architecture_of(blueprint, vision)
         except Exception as error:
             raise files.refusal(str(error)) from error
-        self.tokenizer = open_tokenizer(files, trusts_code, vision)
+        self._open_beyond_config(blueprint, vision)
+
+    def _open_beyond_config(self, blueprint: Blueprint, vision: Vision) -> None:
+        files = self._files
+        self.tokenizer = open_tokenizer(files, self.trusts_code, vision)
         self._tower = cache(self._new_tower)
         config, text = blueprint.config, blueprint.config.get_text_config(decoder=True)
         for file in PROCESSOR_FILES if text is not config else ():

@@ -12,7 +12,7 @@ from milepost.assembly.teachers import opening_teacher
 from milepost.assembly.trainers import check_training
 from milepost.config import Config
 from milepost.config.distill import is_url
-from milepost.errors import naming
+from milepost.errors import InputError, naming
 from milepost.models import Architecture
 from milepost.models.architecture import DecoderArchitecture
 from milepost.planning.forecast import Forecast, forecast
@@ -20,6 +20,7 @@ from milepost.planning.hosts import place
 from milepost.planning.lengths import read_lengths
 from milepost.planning.machines import Machines
 from milepost.planning.unread import Unread
+from milepost.trainers.backends import backend_of
 
 
 class Planner:
@@ -66,6 +67,10 @@ class Planner:
         lengths = self._lengths[name]
         context = min(lengths.context_tokens, self._model.context_limit(config.rollout.max_context_tokens))
         check_training(self._model.architecture, config)
+        if backend_of(config.train).needs_gpus and not machines.gpus:
+            raise InputError(
+                f'train.backend is "{config.train.backend}", which needs GPUs. Name one with --gpu.'
+            )
         if (key := (config.lora, config.sglang)) not in self._shapes:  # Each takes a model to be built.
             self._shapes[key] = shape_of_run(config, self._model, context, not config.is_supervised)
         shape = replace(self._shapes[key], context_tokens=context)

@@ -2,24 +2,21 @@
 
 from milepost.errors import InputError
 from milepost.models import Pretrained
-from milepost.models.files import CONFIG, ModelFiles
+from milepost.models.files import CONFIG
+from milepost.models.general.blueprint import Blueprint
 from milepost.models.general.naming import Naming
-from milepost.models.pretrained import architecture_of, open_tokenizer, read_blueprint
-from milepost.models.vision.processor import TEXT_ONLY
+from milepost.models.pretrained import open_tokenizer
+from milepost.models.vision.processor import TEXT_ONLY, Vision
 
 
 class Unread(Pretrained):
     """It can be built without weights, which is enough to count an adapter or a low precision."""
 
     def __init__(self, name: str, trusts_code: bool) -> None:
-        self.name, self.trusts_code = name, trusts_code
-        self._files = files = ModelFiles(name)
-        self.is_fp8, self.has_tower = files.is_fp8, "vision_config" in files.read_json(CONFIG)
-        blueprint = read_blueprint(files, trusts_code)
-        try:
-            self.architecture = architecture_of(blueprint, TEXT_ONLY)
-        except Exception as error:
-            raise files.refusal(str(error)) from error
+        super().__init__(name, trusts_code, vision=TEXT_ONLY)
+        self.has_tower = "vision_config" in self._files.read_json(CONFIG)
+
+    def _open_beyond_config(self, blueprint: Blueprint, vision: Vision) -> None:
         self._naming = Naming({}, {}, {})  # Or it would be read from the weights' files.
 
     def has_tokenizer(self) -> bool:

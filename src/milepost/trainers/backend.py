@@ -52,6 +52,10 @@ class Partition(Protocol):
     """One rank's part of the model and its optimizer. All ranks make each call at once."""
 
     @property
+    def description(self) -> str | None:
+        """What a user should know of how it computes."""
+
+    @property
     def optimizer(self) -> Optimizer: ...
 
     @property
@@ -88,6 +92,9 @@ class Backend(Protocol):
     @property
     def runs_decoder(self) -> bool:
         """Whether it computes with the engine's own model: to the bit, and on one rank in any process."""
+
+    @property
+    def needs_gpus(self) -> bool: ...
 
     def check(self, shape: Architecture, config: Config) -> None:
         """Raises InputError for what it cannot train."""

@@ -35,6 +35,8 @@ from milepost.weights.shards import WholeWeights
 
 
 class DeviceTrainer:
+    description = None
+
     def __init__(
         self,
         masters: Model,

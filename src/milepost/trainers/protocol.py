@@ -73,6 +73,10 @@ class Trainer(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     @property
+    def description(self) -> str | None:
+        """What a user should know of how it computes."""
+
+    @property
     def source(self) -> Source:
         """The weights that the model computes with."""
 

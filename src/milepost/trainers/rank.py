@@ -95,6 +95,10 @@ class Rank:
         return list(self._sender.weights.specs), fp32_checksums(pretrained.weights(others), self._device)
 
     @remote
+    def describe(self) -> str | None:
+        return self._own.description
+
+    @remote
     def plan_budget(self) -> Budget:
         cost = self._own.prepare_passes()
         free = hardware.free_bytes(self._device) // self._neighbours - self._settings.reserved_bytes

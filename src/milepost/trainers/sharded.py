@@ -65,6 +65,7 @@ class ShardedTrainer:
             specs, sums = zip(*ranks.each(Rank.load), strict=True)
             self.source = _Source(ranks, places, self._config.replicas, specs[0])
             self.starting_checksums: dict[str, int] = {name: part[name] for part in sums for name in part}
+            self.description: str | None = ranks.each(Rank.describe)[0]
             stack.pop_all()
         return self
 

@@ -13,7 +13,7 @@ from milepost.trainers.sequence import check_heads
 
 
 class Fsdp:
-    runs_decoder = True
+    runs_decoder, needs_gpus = True, False
 
     def check(self, shape: Architecture, config: Config) -> None:
         train = config.train

@@ -24,6 +24,8 @@ from milepost.weights.shards import GatheredWeights
 
 
 class FsdpPartition:
+    description = None
+
     def __init__(
         self, settings: RankSettings, pretrained: Pretrained, shape: Architecture, device: torch.device
     ) -> None:

@@ -20,7 +20,7 @@ _SETTING = 'train.backend is "megatron"'
 
 
 class Megatron:
-    runs_decoder = False
+    runs_decoder, needs_gpus = False, True
 
     def check(self, shape: Architecture, config: Config) -> None:
         if config.lora:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+import megatron.core
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -82,6 +83,14 @@ class MegatronPartition:
         self.lendable = _trained(self._stage) * (not settings.keeps_weights)
         self.lendable += masters * (bool(self._casts) and not self._is_stored)
         self.lendable += _trained(self._reference) if self._reference else []
+
+    @property
+    def description(self) -> str:
+        stages = stages_of(self._stage.shape, self._settings.train.pipeline_ranks)
+        text = f"Megatron Core {megatron.core.__version__} trains"
+        text += " with Transformer Engine" * self._grid.uses_transformer_engine
+        text += f", in stages of {' + '.join(str(len(own)) for own in stages)} layers" * (len(stages) > 1)
+        return f"{text}. It does not round as the engines do, so watch logprob_gap."
 
     def prepare_passes(self) -> PassCost:
         self.forward(
