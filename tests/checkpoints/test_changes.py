@@ -17,7 +17,7 @@ FREE = {
     "schedule": "max_refused_groups",
     "train": "ranks replicas sequence_ranks gpus rank_timeout_s tokens_per_microbatch recompute_activations "
     "share_prefixes expert_ranks optimizer_state paused_state scratch_dir "
-    "backend pipeline_ranks tensor_ranks",
+    "backend pipeline_ranks tensor_ranks transformer_engine",
     "weights": "transport bucket_mib dir",
     "sglang": "command args urls router_command",
     "cluster": "address wait_s",

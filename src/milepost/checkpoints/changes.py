@@ -38,6 +38,7 @@ _MAY_CHANGE = (
     "train.replicas",
     "train.pipeline_ranks",
     "train.tensor_ranks",
+    "train.transformer_engine",
     "train.sequence_ranks",
     "train.expert_ranks",
     "train.gpus",

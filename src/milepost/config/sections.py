@@ -250,6 +250,8 @@ class TrainConfig(Section):
     """Ranks that split each micro-batch's tokens between them, for contexts too long for one."""
     expert_ranks: int = Field(default=1, ge=1)
     """Ranks that divide each layer's experts between them, and send tokens to them instead of gathering."""
+    transformer_engine: bool = True
+    """With `megatron`, use Transformer Engine's linear modules if it is installed."""
     gpus: Gpus = ()
     """Each rank's GPU on this machine. Unless given, the first ones."""
     rank_timeout_s: float = Field(default=120.0, gt=0)

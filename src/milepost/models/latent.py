@@ -7,8 +7,7 @@ from typing import Any
 from milepost.models.architecture import Architecture, DecoderArchitecture
 from milepost.models.families import ROPE_TYPES, read_mixture, read_rope
 from milepost.models.general.architecture import GeneralArchitecture
-
-LATENT_FAMILIES = ("deepseek_v3", "glm_moe_dsa")
+from milepost.models.general.blueprint import LATENT_FAMILIES
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 from transformers.integrations import hub_kernels
 
+LATENT_FAMILIES = ("deepseek_v3", "glm_moe_dsa")
 _HUGE_ELEMENTS = 2**26
 
 
@@ -41,12 +42,15 @@ class Blueprint:
         """On the CPU, with the random weights that transformers starts from."""
         config = copy.deepcopy(self.config)  # transformers writes the dtype into it.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # SDPA ignores that.
-        return self.loader.from_config(
+        modules = self.loader.from_config(
             config,
             dtype=dtype,
             trust_remote_code=self.trusts_code,
             attn_implementation="eager" if is_capped else None,
-        ).eval()
+        )
+        if config.model_type in LATENT_FAMILIES and not self.trusts_code:
+            _norm_latents_as_configured(modules)
+        return modules.eval()
 
     def hollow(self, dtype: torch.dtype) -> Any:
         """Its parameters have no storage. Its buffers do, since files hold only some of them."""
@@ -117,6 +121,13 @@ def mixtures_of(modules: Any) -> dict[int, nn.Module]:
         if isinstance(experts := getattr(module, "experts", None), nn.Module)
         and any(weight.ndim == 3 for weight in experts.parameters(recurse=False))
     }
+
+
+def _norm_latents_as_configured(modules: Any) -> None:
+    """As SGLang does. transformers 5.17 leaves their epsilon at 1e-6, where GLM-5's config has 1e-5."""
+    for name, module in modules.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = modules.config.rms_norm_eps
 
 
 def _keep_biases_precise(mixture: nn.Module) -> None:

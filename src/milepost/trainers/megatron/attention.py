@@ -15,8 +15,7 @@ from milepost.models.latent import Indexer, LatentArchitecture
 from milepost.trainers.megatron import sparse
 from milepost.trainers.megatron.maker import Maker
 
-_LATENT_EPS = 1e-6
-"""Of the norms inside latent attention, whatever the config says of the others."""
+_INDEXER_EPS = 1e-6
 
 
 class Surroundings(NamedTuple):
@@ -88,7 +87,7 @@ class _Latent(nn.Module):
         self.output = maker.joined(f"{name}.o_proj", heads * shape.value_dim, hidden, shape.output_bias)
 
     def query_latents(self, x: Tensor) -> Tensor:
-        return _norm(self.query_down(x), self.query_norm) if self._shape.query_rank else x
+        return self._normed(self.query_down(x), self.query_norm) if self._shape.query_rank else x
 
     def queries(self, latents: Tensor, around: Surroundings) -> tuple[Tensor, Tensor]:
         """Their plain and their rotated dimensions."""
@@ -102,7 +101,10 @@ class _Latent(nn.Module):
         shape = self._shape
         latents, rotated = self.down(x).split([shape.latent_rank, shape.rotated_dim], -1)
         rotated = _rotate(rotated[:, None], around.own_rotations, shape.is_interleaved)
-        return _norm(latents, self.norm), rotated[:, 0]
+        return self._normed(latents, self.norm), rotated[:, 0]
+
+    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight.float(), self._shape.norm_eps).to(x.dtype)
 
 
 class _Dense(_Latent):
@@ -144,7 +146,7 @@ class _Sparse(_Latent):
 
 
 class _Indexer(nn.Module):
-    """Its choice has no gradient, so it stays as it was pretrained."""
+    """Its choice has no gradient. Weight decay only scales its scores, which leaves their order."""
 
     def __init__(self, maker: Maker, shape: LatentArchitecture, indexer: Indexer, name: str) -> None:
         super().__init__()
@@ -160,7 +162,7 @@ class _Indexer(nn.Module):
         """For each of the tensor group's rows."""
         assert around.contexts
         dim, (weight, bias) = self._indexer.dim, self.norm.chunk(2)
-        key = F.layer_norm(self.key(x), [dim], weight, bias, _LATENT_EPS)
+        key = F.layer_norm(self.key(x), [dim], weight, bias, _INDEXER_EPS)
         heads = torch.cat([self.queries(query_latents), key], 1).unflatten(1, (-1, dim))
         rotated, plain = heads.tensor_split([self._rotated_dim], -1)
         heads = torch.cat([_rotate(rotated, around.own_rotations, is_interleaved=True), plain], -1)
@@ -176,10 +178,6 @@ def _gathered(rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """Every rank's in turn. Each uses them otherwise, so their gradients are summed."""
     every: Tensor = tensor_parallel.gather_from_sequence_parallel_region(rows.contiguous(), group=group)
     return every
-
-
-def _norm(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x.float(), weight.shape, weight.float(), _LATENT_EPS).to(x.dtype)
 
 
 def _rotate(heads: Tensor, rotations: Tensor, is_interleaved: bool) -> Tensor:

@@ -7,13 +7,15 @@ from milepost.errors import InputError
 from milepost.models import Architecture, Pretrained
 from milepost.models.architecture import DecoderArchitecture
 from milepost.models.families import FAMILIES
+from milepost.models.general.blueprint import LATENT_FAMILIES
 from milepost.models.head import chunk_bytes
-from milepost.models.latent import LATENT_FAMILIES, LatentArchitecture, read_latent
+from milepost.models.latent import LatentArchitecture, read_latent
 from milepost.runtime.extras import import_extra
 from milepost.trainers.backend import Load, Partition, RankSettings
 from milepost.trainers.held import Held
 from milepost.trainers.megatron.layout import check_layout, size_of_layer, size_of_stage, stages_of
 from milepost.trainers.megatron.sparse import WORKING_BYTES
+from milepost.trainers.megatron.transformer_engine import check_fp8_blocks, prepare_fp8
 from milepost.trainers.memory import PassCost, layers_cost
 
 _SETTING = 'train.backend is "megatron"'
@@ -35,14 +37,19 @@ class Megatron:
                 f'{_SETTING}, which cannot train in "{config.model.precision}". Set rollout.precision in the '
                 'place of model.precision, or use "fsdp".'
             )
-        check_layout(self.shape_of(shape), config.train)
+        if config.train.pipeline_ranks > 1 and len(set(config.train.gpus)) < len(config.train.gpus):
+            raise InputError("train.pipeline_ranks needs a GPU for each rank. Name none twice in train.gpus.")
+        check_layout(own := self.shape_of(shape), config.train)
+        if config.model.is_quantised:
+            check_fp8_blocks(own, config.train)
 
     def shape_of(self, shape: Architecture) -> DecoderArchitecture:
         own = shape if isinstance(shape, DecoderArchitecture) else read_latent(shape)
         if not own:
             raise InputError(
-                f"{_SETTING}, which cannot compute model.path. It takes these families with their usual "
-                f'activation and RoPE: {", ".join(FAMILIES + LATENT_FAMILIES)}. Use "fsdp", which takes any.'
+                f"{_SETTING}, which cannot compute model.path. It takes these families, with their usual "
+                "activation and RoPE, and without model.trust_remote_code: "
+                f'{", ".join(FAMILIES + LATENT_FAMILIES)}. Use "fsdp", which takes any.'
             )
         return own
 
@@ -62,6 +69,8 @@ class Megatron:
     ) -> Partition:
         if _megatrons_device() != device.type:
             raise InputError(f'{_SETTING}, which needs GPUs. On a CPU, use "fsdp".')
+        if settings.model.is_quantised:
+            prepare_fp8(settings.train, device)
         import_extra("megatron.core", "megatron")
         from milepost.trainers.megatron.partition import MegatronPartition
 
