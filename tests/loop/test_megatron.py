@@ -1,7 +1,6 @@
 """Whole runs in which only `[train]` differs from FSDP2's."""
 
 import pytest
-import torch
 
 import milepost
 from tests.support.faults import before_training
@@ -122,10 +121,10 @@ def test_a_lost_stage_restarts_the_run(train, monkeypatch, capsys):
 
 
 @pytest.mark.long
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Transformer Engine may be installed")
-def test_fp8_without_transformer_engine_is_refused(train):
-    with pytest.raises(milepost.InputError, match="needs a GPU and Transformer Engine"):
-        train("run", MEGATRON, "model.precision=fp8")
+def test_fp8_without_transformer_engine_is_refused(train, tmp_path):
+    model = save_model(tmp_path / "model", head_dim=64, intermediate_size=128)
+    with pytest.raises(milepost.InputError, match="needs Hopper GPUs and Transformer Engine"):
+        train("run", MEGATRON, "model.precision=fp8", f"model.path={model}")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +138,8 @@ def test_fp8_without_transformer_engine_is_refused(train):
         ),
         ([*PIPELINE, "train.expert_ranks=2"], r"pipeline_ranks times train\.expert_ranks is 4"),
         ([*PIPELINE, "train.ranks=3", "train.pipeline_ranks=3"], r"has 2 layers\.\n.*these layouts fit"),
+        (["train.transformer_engine=false"], "has no effect"),
+        ([MEGATRON, "model.precision=fp8"], "whole blocks of 128.*has 64 rows"),
         ([MEGATRON, "lora.rank=4"], "trains no adapter"),
         ([MEGATRON, "train.ranks=2", "train.replicas=2"], r"train\.replicas has no effect"),
         ([MEGATRON, "model.precision=int4"], r'cannot train in "int4"\. Set rollout\.precision'),

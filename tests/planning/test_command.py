@@ -144,6 +144,10 @@ def test_a_name_stays_text(plan, tmp_path):
         ([*H100, "distill.teacher=/none"], r"distill\.teacher: cannot use /none"),
         ([*SGLANG, "cluster.address=auto", 'sglang.args=["--tp-size=16"]'], "a machine has 8.*sglang.urls"),
         ([*SGLANG, 'sglang.args=["--mem-fraction-static=most"]'], "--mem-fraction-static one number"),
+        (
+            [*H100, "train.backend=megatron", "train.ranks=2", "train.pipeline_ranks=2", "train.gpus=[0, 0]"],
+            "twice",
+        ),
         (["train.rank=2"], r"train\.rank\b"),
         (["train.backend=megatron", "model.device=cpu"], "needs GPUs. Name one with --gpu"),
     ],

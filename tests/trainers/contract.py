@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from milepost.algorithms import policy_loss
 from milepost.config import AlgorithmConfig
 from milepost.models import Pretrained, Wanted
+from milepost.runtime.calls import ping
 from milepost.trace import Span, Trace
 from milepost.trainers.snapshots import hash_file
 from milepost.weights import checksums
@@ -77,6 +78,7 @@ def check_contract(several, one, model, folder, assert_alike):
             assert error <= 1e-5 * (max(size, 1) if calls == [LONE] else size), (name, number, error, size)
         one.restore(saved)
         several.sleep()
+        asyncio.run(several.source.on_ranks(ping))
         several.wake()
     check_weights(several, one, folder / "trained")
     assert_alike(several.forward(routed, reference=True).logprobs, starting)

@@ -82,6 +82,9 @@ class Partition(Protocol):
     def prepare_shards(self) -> None:
         """Before `weights.shards`, which must not wait for another rank."""
 
+    def drop_shards(self) -> None:
+        """Frees what that took. It is called before the weights change, and when the memory is needed."""
+
     def state(self) -> Mapping[str, GatheredWeights]:
         """By their places in a snapshot: the master weights with what is frozen, and the two moments."""
 

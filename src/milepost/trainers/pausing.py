@@ -30,6 +30,11 @@ class Pause:
                 config.scratch_dir,
             )
 
+    @property
+    def is_away(self) -> bool:
+        """Whether the moments and `weights` have left the device."""
+        return self._is_asleep and bool(self._state)
+
     def sleep(self) -> None:
         if not self._is_asleep:
             for start, values in self._as_bytes():

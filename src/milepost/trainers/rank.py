@@ -110,12 +110,12 @@ class Rank:
 
     @remote
     def forward_backward(self, passes: list[Pass], loss: Loss, has_gradient: bool) -> Scored:
-        self._drop_packed()  # Its memory is the micro-batches'.
+        self._drop_copies()  # Its memory is the micro-batches'.
         return self._own.forward_backward(passes, loss, has_gradient)
 
     @remote
     def step(self, denominator: float) -> Update:
-        self._drop_packed()
+        self._drop_copies()
         return self._own.step(denominator)
 
     @remote
@@ -128,6 +128,7 @@ class Rank:
 
     @remote
     def sleep(self) -> None:
+        self._own.drop_shards()
         self._pause.sleep()
 
     @remote
@@ -136,9 +137,11 @@ class Rank:
 
     @remote
     def send(self, work: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        self._own.prepare_shards()
-        if self._packed:
-            self._packed.refresh()
+        # Work that needs no weights, such as closing a transport, may come while they are away.
+        if self._settings.keeps_weights or not self._pause.is_away:
+            self._own.prepare_shards()
+            if self._packed:
+                self._packed.refresh()
         return work(self._sender, *arguments, **keywords)
 
     @remote
@@ -164,9 +167,11 @@ class Rank:
 
     @remote
     def restore(self, saved: SavedState) -> None:
-        self._drop_packed()
+        self._drop_copies()
         self._own.restore(saved.read(), saved.position.updates)
 
-    def _drop_packed(self) -> None:
+    def _drop_copies(self) -> None:
+        """Of the weights, in the forms that were sent."""
+        self._own.drop_shards()
         if self._packed:
             self._packed.forget()

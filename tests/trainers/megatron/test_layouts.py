@@ -8,7 +8,8 @@ from milepost import InputError
 from milepost.trainers.snapshots import hash_file
 from tests.support.models import load_reference, make_trainer, relative_error, save_model, save_state
 from tests.support.ranks import allow_megatron, rank_processes, sharded_trainer
-from tests.trainers.contract import PLAIN, TRACES, assert_close, assert_equal, backward, check_contract
+from tests.support.routes import with_random_routes
+from tests.trainers.contract import PLAIN, RNG, TRACES, assert_close, assert_equal, backward, check_contract
 
 pytestmark = pytest.mark.integration
 BF16, LONG = torch.bfloat16, pytest.mark.long
@@ -42,11 +43,16 @@ def case(name, family, shape, settings, *marks):
 @pytest.mark.parametrize(
     ("family", "shape", "settings"),
     [
-        case("tensor", "llama", ODD, TENSOR),
+        case("tensor", "llama", ODD, TENSOR | {"paused_state": "host"}),
         case("pipeline", "qwen3_moe", {}, PIPELINE | RECOMPUTED),
         case("context", "deepseek_v3", YARN, CONTEXT),
         case("expert", "granitemoe", {}, EXPERT | {"optimizer_state": "host", "paused_state": "host"}),
-        case("four ranks", "glm_moe_dsa", {}, FOUR | TENSOR | PIPELINE | EXPERT | RECOMPUTED),
+        case(
+            "four ranks",
+            "glm_moe_dsa",
+            {"rms_norm_eps": 0.01},
+            FOUR | TENSOR | PIPELINE | EXPERT | RECOMPUTED,
+        ),
         case("alone", "qwen3", {}, {"ranks": 1}, LONG),
         case("data", "qwen2", {}, {"ranks": 3}, LONG),
         case("window", "mistral", {"sliding_window": 9}, FOUR | TENSOR | CONTEXT | RECOMPUTED, LONG),
@@ -108,6 +114,18 @@ def test_streamed_state_gives_the_same_bits(megatron, tiny, tmp_path, moments):
             files = save_state(several, tmp_path / place).files
             results.append((sorted(map(hash_file, files)), several.forward(TRACES).logprobs.tolist()))
     assert results[0] == results[1]
+
+
+@LONG
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
+def test_latent_attention_in_bf16_is_near_fp32(megatron, tmp_path, device, family):
+    """Every token is chosen, and the experts are given, or rounding would change those choices too."""
+    model = save_model(tmp_path / "model", family, index_topk=512)
+    one = make_trainer(model, device, **PLAIN)
+    routed = with_random_routes(TRACES, one.model.architecture.mixture, RNG)
+    with megatron(model, BF16, **PLAIN | TENSOR) as several:
+        assert relative_error(*(backward(own, routed).scores.logprobs for own in (several, one))) < 1e-2
+        assert several.step(1) == pytest.approx(one.step(1), rel=2e-2)
 
 
 @LONG

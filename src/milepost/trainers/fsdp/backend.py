@@ -20,6 +20,8 @@ class Fsdp:
         for key in ("tensor_ranks", "pipeline_ranks"):
             if getattr(train, key) > 1:
                 raise InputError(f'train.{key} needs train.backend = "megatron". Set that, or remove it.')
+        if not train.transformer_engine:
+            raise InputError('train.transformer_engine has no effect with train.backend = "fsdp". Remove it.')
         for key in ("sequence_ranks", "expert_ranks"):
             if getattr(train, key) > 1 and not isinstance(shape, DecoderArchitecture):
                 raise InputError(

@@ -93,6 +93,9 @@ class FsdpPartition:
     def prepare_shards(self) -> None:
         """They are rows as they lie."""
 
+    def drop_shards(self) -> None:
+        """Nothing was made."""
+
     def state(self) -> Mapping[str, GatheredWeights]:
         return {
             MODEL: self._model.weights(as_stored=True),

@@ -1,7 +1,6 @@
 """Megatron Core's process groups and settings, from ours."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from milepost.config import TrainConfig
-from milepost.errors import InputError
 from milepost.models.architecture import DecoderArchitecture
+from milepost.trainers.megatron.transformer_engine import is_used
 from milepost.trainers.sequence import SequenceSplit
 
 
@@ -39,15 +38,8 @@ class Grid:
 def make_grid(
     shape: DecoderArchitecture, train: TrainConfig, dtype: torch.dtype, device: torch.device
 ) -> Grid:
-    has_engine = device.type == "cuda" and find_spec("transformer_engine") is not None
     in_fp8 = bool(shape.quantisation and shape.quantisation.in_training)
-    if in_fp8 and not has_engine:
-        raise InputError(
-            'model.precision is "fp8", for which Megatron Core needs a GPU and Transformer Engine. Install '
-            "that, or set rollout.precision in its place."
-        )
-    if device.type == "cuda" and train.pipeline_ranks > 1 and dist.get_backend() != "nccl":
-        raise InputError("train.pipeline_ranks needs a GPU for each rank. Name none twice in train.gpus.")
+    has_engine = is_used(train, device)
     sizes = {
         "tensor_model_parallel_size": train.tensor_ranks,
         "pipeline_model_parallel_size": train.pipeline_ranks,

@@ -6,6 +6,7 @@ rank and then sent to the others, so that their copies cannot drift apart, and i
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core.distributed import (
@@ -53,7 +54,12 @@ class Ownership:
     def share_weights(self) -> None:
         """After `updated` have changed. It also clears the gradient sums."""
         self.model.zero_grad_buffer()
-        self.model.start_param_sync(force_sync=True)
+        if self._stage.parts[0].tensor.is_cuda and dist.get_backend() != "nccl":
+            for bucket, group in self._buckets():  # On a GPU, gloo crashes in Megatron Core's joined gathers.
+                own = bucket.param_data.chunk(group.size())[group.rank()]
+                dist.all_gather_into_tensor(bucket.param_data, own.clone(), group)
+        else:
+            self.model.start_param_sync(force_sync=True)
         for tensor in self._copied if self._grid.tensor.size() > 1 else ():
             if tensor.requires_grad:
                 dist.broadcast(tensor.detach(), group=self._grid.tensor, group_src=self._keepers[id(tensor)])
@@ -71,13 +77,16 @@ class Ownership:
 
     def _own_ranges(self) -> Iterator[tuple[int, range]]:
         """By a parameter's identity, counted from its first element."""
+        for bucket, group in self._buckets():
+            own = bucket.grad_data.chunk(group.size())[group.rank()]
+            for parameter in bucket.params_list:
+                first = own.storage_offset() - gradient_of(parameter).storage_offset()
+                yield id(parameter), range(first, first + len(own))
+
+    def _buckets(self) -> Iterator[tuple[Any, dist.ProcessGroup]]:
+        """Each with the ranks that divide it evenly between them."""
         for buffer in (*self.model.buffers, *self.model.expert_parallel_buffers):
-            group = buffer.data_parallel_group
-            for bucket in buffer.buckets:
-                own = bucket.grad_data.chunk(group.size())[group.rank()]
-                for parameter in bucket.params_list:
-                    first = own.storage_offset() - gradient_of(parameter).storage_offset()
-                    yield id(parameter), range(first, first + len(own))
+            yield from ((bucket, buffer.data_parallel_group) for bucket in buffer.buckets)
 
 
 def gradient_of(parameter: Tensor) -> Tensor:

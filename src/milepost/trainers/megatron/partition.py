@@ -106,7 +106,6 @@ class MegatronPartition:
             return self._run(stage, passes, None, top_k)
 
     def forward_backward(self, passes: Sequence[Pass], loss: Loss, has_gradient: bool) -> Scored:
-        self.weights.forget()
         with torch.set_grad_enabled(has_gradient):
             return self._run(self._stage, passes, loss, 0)
 
@@ -118,6 +117,9 @@ class MegatronPartition:
 
     def prepare_shards(self) -> None:
         self.weights.prepare_shards()
+
+    def drop_shards(self) -> None:
+        self.weights.forget()
 
     def state(self) -> Mapping[str, GatheredWeights]:
         trained = self._trained_specs
@@ -174,7 +176,6 @@ class MegatronPartition:
         if self._casts and not self._is_stored:
             torch._foreach_copy_(self._casts, list(self.optimizer.masters.tensors))
         self._ownership.share_weights()
-        self.weights.forget()
 
     def _run(self, stage: Stage, passes: Sequence[Pass], loss: Loss | None, top_k: int) -> Scored:
         tally, has_gradient = Tally(self._device), torch.is_grad_enabled()

@@ -4,6 +4,7 @@ Both halves work in chunks of queries, so that neither holds a score for every p
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -56,12 +57,11 @@ class Contexts:
 def attend(queries: Tensor, latents: Tensor, chosen: Tensor, value_dim: int, scale: float) -> Tensor:
     """All `[rows, heads, dim]` queries share one key for each row, whose start is its value too."""
     latents = latents.float()  # Or the chunks' gradients would be summed in bf16.
-    return torch.cat(
-        [
-            checkpoint(_attend, queries[chunk], latents, chosen[chunk], value_dim, scale, use_reentrant=False)
-            for chunk in _chunks(range(len(queries)), 4 * chosen.shape[1] * latents.shape[1])
-        ]
-    )
+    rows = max(1, _CHUNK_BYTES // (4 * chosen.shape[1] * latents.shape[1]))
+    run = partial(checkpoint, _attend, use_reentrant=False)
+    # Split, since each slice would get a gradient as large as all the queries.
+    chunks = zip(queries.split(rows), chosen.split(rows), strict=True)
+    return torch.cat([run(own, latents, seen, value_dim, scale) for own, seen in chunks])
 
 
 def _attend(queries: Tensor, latents: Tensor, chosen: Tensor, value_dim: int, scale: float) -> Tensor:
