@@ -44,7 +44,7 @@ def cluster():
     """Not the shared one, since its nodes must inherit the ranks' path."""
     with pytest.MonkeyPatch.context() as patch:
         allow_megatron(patch)
-        with two_nodes() as nodes:
+        with two_nodes(cpus_each=5) as nodes:
             spread_bundles(patch)
             yield nodes
 

@@ -14,10 +14,10 @@ _QUICK_TO_MISS_A_NODE = {"health_check_period_ms": 500, "health_check_initial_de
 
 
 class Nodes:
-    """Each has two CPUs. The head, which the driver shares, pretends to two GPUs, and the second to four."""
+    """The head, which the driver shares, pretends to two GPUs, and the second to four."""
 
-    def __init__(self, cluster, folder):
-        self._cluster, self._numbers = cluster, itertools.count(2)
+    def __init__(self, cluster, folder, cpus_each):
+        self._cluster, self._numbers, self._cpus = cluster, itertools.count(2), cpus_each
         self._add(HEAD, num_gpus=2, temp_dir=folder, _system_config=_QUICK_TO_MISS_A_NODE)
         self.address = cluster.address
         self.add_second()
@@ -34,7 +34,7 @@ class Nodes:
 
     def _add(self, address, **settings):
         return self._cluster.add_node(
-            node_ip_address=address, num_cpus=2, include_dashboard=False, **settings
+            node_ip_address=address, num_cpus=self._cpus, include_dashboard=False, **settings
         )
 
 
@@ -47,7 +47,7 @@ def spread_bundles(monkeypatch):
 
 
 @contextmanager
-def two_nodes():
+def two_nodes(cpus_each=2):
     """Ray contacts outside addresses whatever it is told, so it only starts where there are none."""
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.fail("Ray's tests need a network with nothing but loopback. Use `tests/environments/run ray`.")
@@ -71,6 +71,6 @@ def two_nodes():
 
         cluster = Cluster(shutdown_at_exit=True)
         try:
-            yield Nodes(cluster, f"{folder}/ray")
+            yield Nodes(cluster, f"{folder}/ray", cpus_each)
         finally:
             cluster.shutdown()
