@@ -17,10 +17,10 @@ def config(tiny, tmp_path):
     return write_config(tmp_path, tiny, [f"a common opening, and then {n}" for n in range(4 * STEPS)])
 
 
-def finish_despite_ten_kills(config, *overrides):
-    """Eight fall somewhere in a step or a save, and two in the start-up."""
+def finish_despite_kills(kills, config, *overrides):
+    """Every fifth falls in the start-up, and the others somewhere in a step or a save."""
     rng = random.Random(0)
-    for kill, step in enumerate(sorted(rng.sample(range(1, STEPS - 10), 10))):
+    for kill, step in enumerate(sorted(rng.sample(range(1, STEPS - 10), kills))):
         with Launched(config, *overrides) as run:
             if kill % 5:
                 run.wait_until(lambda run=run, step=step: run.latest_step() >= step)
@@ -35,7 +35,8 @@ def finish_despite_ten_kills(config, *overrides):
     return finished
 
 
-def test_a_synchronous_run_killed_ten_times_ends_as_an_unbroken_one(config, tmp_path):
+@pytest.mark.parametrize("kills", [4, pytest.param(10, marks=pytest.mark.long)])
+def test_a_synchronous_run_that_is_killed_often_ends_as_an_unbroken_one(config, tmp_path, kills):
     held_out = write_lines(tmp_path / "unseen.jsonl", [{"prompt": f"a common opening {n}"} for n in range(5)])
     recipe = [f"run.steps={STEPS}", "checkpoint.every=2", "train.warmup_steps=20", "algorithm.kl_coef=0.05"]
     recipe += [f"eval.data={held_out}", "eval.every=4", f"task.reward={REWARDS}:varied", "train.lr=1e-3"]
@@ -43,7 +44,7 @@ def test_a_synchronous_run_killed_ten_times_ends_as_an_unbroken_one(config, tmp_
     recipe += ["rollout.max_running_requests=20", "rollout.kv_cache_tokens=400"]
     with Launched(config, *recipe, folder=tmp_path / "unbroken") as run:
         unbroken = run.finish()
-    resumed = finish_despite_ten_kills(config, *recipe)
+    resumed = finish_despite_kills(kills, config, *recipe)
     unbroken.assert_exact()
     assert same_weights(resumed, unbroken)
     assert resumed.untimed_metrics() == unbroken.untimed_metrics()
@@ -54,7 +55,7 @@ def test_a_synchronous_run_killed_ten_times_ends_as_an_unbroken_one(config, tmp_
 @pytest.mark.long
 def test_an_asynchronous_run_killed_ten_times_trains_each_prompt_once(config):
     recipe = [f"run.steps={STEPS}", "checkpoint.every=2", "schedule.max_staleness=2", "train.lr=1e-4"]
-    run = finish_despite_ten_kills(config, *recipe, f"task.reward={REWARDS}:slow_on_odd_prompts")
+    run = finish_despite_kills(10, config, *recipe, f"task.reward={REWARDS}:slow_on_odd_prompts")
     assert sorted(run.trained_groups()) == sorted(f"0/{n}" for n in range(4 * STEPS))
     assert max(run.column("staleness/max")) == 2
 

@@ -31,9 +31,8 @@ def test_an_installed_milepost_trains(environment, tiny, tmp_path, source):
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", REPOSITORY)
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     run(environment / "pip", "uninstall", "--quiet", "--yes", "milepost")
-    run(
-        environment / "pip", "install", "--quiet", "--constraint", REPOSITORY / "constraints.txt", requirement
-    )
+    options = ["--quiet", "--no-compile", "--constraint", REPOSITORY / "constraints.txt"]
+    run(environment / "pip", "install", *options, requirement)
 
     shutil.copy(REWARDS, tmp_path)
     write_lines(tmp_path / "rows.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(4)])

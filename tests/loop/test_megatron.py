@@ -3,6 +3,7 @@
 import pytest
 
 import milepost
+from milepost.weights import transport_is_available
 from tests.support.faults import before_training
 from tests.support.models import largest_gap, load_reference, save_model
 from tests.support.ranks import allow_megatron, rank_processes
@@ -68,6 +69,8 @@ def test_a_resume_is_exact_and_another_layout_goes_on_alike(train):
 @pytest.mark.long
 @pytest.mark.parametrize("transport", ["shared-memory", "p2p", "broadcast", "disk", "disk-delta"])
 def test_every_transport_carries_its_weights(train, transport):
+    if not transport_is_available(transport):
+        pytest.skip("this build of Python lacks it")
     layout = [*PIPELINE, "train.ranks=4", "train.tensor_ranks=2", "train.expert_ranks=2"]
     assert_on_policy(train("run", *layout, f"weights.transport={transport}", "run.steps=3"))
 
