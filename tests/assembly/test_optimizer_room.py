@@ -69,7 +69,7 @@ def test_a_parameters_bytes_on_device_host_and_disk(
     train = TrainConfig(ranks=ranks, optimizer_state=state, optimizer_moments=moments)
     held = Held.evenly(shape, train, dtype, sharded=ranks > 1)
     device, host, disk = (ranks * each for each in held.streamed(train))
-    device += ranks * held.state_bytes(train)
+    device += ranks * (held.weight_bytes + held.gradient_bytes + held.optimizer_bytes(train))
     assert [each / shape.parameters for each in (device, host, disk)] == pytest.approx(expected, abs=0.1)
 
 

@@ -124,7 +124,8 @@ def test_a_step_changes_all_but_the_router_bias_and_frozen_experts(tmp_path, dev
     held = {t.data_ptr(): t.nbytes for t in trainer.model.tensors()}
     shape, optimizer = trainer.model.architecture, trainer.optimizer
     actual = sum(held.values()) + 4 * sum(master.nbytes for master in optimizer.masters.tensors)
-    planned = Held.evenly(shape, trainer._config, torch.bfloat16, False).state_bytes(trainer._config)
+    counts = Held.evenly(shape, trainer._config, torch.bfloat16, False)
+    planned = counts.weight_bytes + counts.gradient_bytes + counts.optimizer_bytes(trainer._config)
     assert planned == pytest.approx(actual, rel=0.02)
 
     resumed = make_trainer(folder, device, torch.bfloat16, freeze_experts=freeze)

@@ -46,9 +46,6 @@ class Held(NamedTuple):
         """What is resident. `streamed` counts the rest."""
         return self.optimised * (self._master_bytes(config) + 2 * _FP32 * (not is_streamed(config)))
 
-    def state_bytes(self, config: TrainConfig) -> int:
-        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes(config)
-
     def streamed(self, config: TrainConfig) -> Footprint:
         return footprint(self.optimised, config, self.is_cast)
 

@@ -110,7 +110,7 @@ class _Latent(nn.Module):
 class _Dense(_Latent):
     def forward(self, x: Tensor, around: Surroundings, _: None) -> Attended:
         assert around.attention
-        shape, dim = self._shape, max(self._shape.head_dim, self._shape.value_dim)
+        shape, dim = self._shape, heads_of(self._shape, 1, x.dtype).dim
         queries = torch.cat(self.queries(self.query_latents(x), around), -1)
         queries = queries * (shape.score_scale * math.sqrt(dim))  # The kernel divides by that root.
         latents, rotated = self.key_latents(x, around)
