@@ -7,7 +7,7 @@ from milepost.weights import transport_is_available
 from tests.support.faults import before_training
 from tests.support.models import largest_gap, load_reference, save_model
 from tests.support.ranks import allow_megatron, rank_processes
-from tests.support.runs import PROMPTS, Finished, same_weights, write_config, write_lines
+from tests.support.runs import PROMPTS, Finished, same_weights, two_ranks, write_config, write_lines
 from tests.support.scripted import save_chat_model
 
 MEGATRON = "train.backend=megatron"
@@ -49,6 +49,19 @@ def test_a_run_learns_and_exports_as_with_fsdp_which_can_resume_it(train, tmp_pa
     assert max(resumed.column("logprob_gap/max")) < 1e-5
     assert largest_gap(exported, resumed.samples(3)[::4]) < 1e-4
     assert_alike(resumed, train("fsdp", *settings, "run.steps=3"), "reward/mean", "loss", "grad_norm", "kl")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", [(), ("train.tensor_ranks=2", "train.expert_ranks=2")], ids=["one", "two"])
+def test_it_learns_in_bf16(tiny_mixture, tmp_path, monkeypatch, device, layout):
+    allow_megatron(monkeypatch, device)
+    settings = [MEGATRON, f"model.device={device.type}", "model.precision=bf16", "run.steps=12"]
+    settings += [*two_ranks(device), *layout] if layout else []
+    run = Finished(milepost.train(write_config(tmp_path, tiny_mixture, PROMPTS), settings))
+    rewards = run.column("reward/mean")
+    assert run.column("logprob_gap/tokens") == run.column("reply/tokens")
+    assert max(run.column("logprob_gap/mean")) < 0.05
+    assert rewards[-1] > 2 * rewards[0]
 
 
 @pytest.mark.long
