@@ -27,7 +27,8 @@ def largest_pass(outline: Outline, cost: PassCost, budget: Budget) -> LargestPas
     kept = most_kept if recomputes else rows
     with_logits = min(kept, budget.tokens_with_logits) * outline.layout.trainer_is_here
     most = max(recomputes * rows * cost.recomputed, kept * cost.kept, with_logits * (cost.kept + cost.logits))
-    return LargestPass(rows, recomputes, cost.fixed + most, cost.fixed + int(most / cost.usable_share))
+    peak = max(cost.peak(recomputes * rows, True), cost.peak(kept), cost.peak(with_logits, keeps_logits=True))
+    return LargestPass(rows, recomputes, peak, cost.fixed + int(most / cost.usable_share))
 
 
 def _most_rows(outline: Outline, budget: Budget) -> int:

@@ -68,6 +68,16 @@ class PassCost(NamedTuple):
     ample_tokens: int
     usable_share: float = _USABLE_SHARE
     """Of the free memory."""
+    in_head: int = 0
+    """Of `fixed`, what is free again once the backward pass has left the head."""
+    in_backward: int = 0
+    """Of each token's, what is taken only after that."""
+
+    def peak(self, tokens: int, recomputes: bool = False, keeps_logits: bool = False) -> int:
+        """A budget leaves room for those two at once, but a pass holds only the larger."""
+        logits = tokens * self.logits * keeps_logits
+        both = self.fixed + logits + tokens * (self.recomputed if recomputes else self.kept)
+        return both - min(self.in_head + logits, tokens * self.in_backward)
 
     def budget(self, config: TrainConfig, free_bytes: int) -> Budget:
         usable = max(0, int((free_bytes - self.fixed) * self.usable_share))
@@ -90,7 +100,8 @@ def pass_cost(
 ) -> PassCost:
     """Of a rank that runs every layer."""
     cost = layers_cost(shape, config, dtype, device, shape.layers)
-    return cost._replace(fixed=pass_bytes(shape, device, sharded, config.expert_ranks))
+    fixed = pass_bytes(shape, device, sharded, config.expert_ranks)
+    return cost._replace(fixed=fixed, in_head=_head_bytes(shape, device))
 
 
 def layers_cost(
@@ -111,7 +122,8 @@ def layers_cost(
         layer = 12 * values + 2 * dtype.itemsize * shape.query_heads * ample
         share /= 2  # An engine on this device takes its cache only as it needs it.
     recomputed = layers * 2 * shape.hidden_size * dtype.itemsize + 3 * layer
-    return PassCost(0, (layers + 2) * layer, recomputed, shape.vocab_size * dtype.itemsize, ample, share)
+    logits = shape.vocab_size * dtype.itemsize
+    return PassCost(0, (layers + 2) * layer, recomputed, logits, ample, share, in_backward=2 * layer)
 
 
 def pass_bytes(
@@ -127,7 +139,11 @@ def pass_bytes(
     gathered = tables + 2 * (experts + (shape.parameters - shape.expert_parameters - tables) // shape.layers)
     rounding = shape.quantisation.working_bytes(torch.float32) if shape.quantisation else 0
     whole = _GATHERED_BYTES * gathered if sharded else 4 * experts
-    return 3 * chunk_bytes(device) + 8 * table + whole + rounding
+    return _head_bytes(shape, device) + whole + rounding
+
+
+def _head_bytes(shape: Architecture, device: torch.device) -> int:
+    return 3 * chunk_bytes(device) + 8 * shape.vocab_size * shape.hidden_size
 
 
 def _mlp_values(shape: Architecture, config: TrainConfig) -> int:
