@@ -55,6 +55,11 @@ def test_add_norm(dtype):
     assert_same_function(lambda k, a, b, w: k.add_norm(a, b, w, 1e-2), dtype, (37, 72), (37, 72), (72,))
 
 
+@pytest.mark.parametrize("shape", [(3, 37, 2, 24), (3, 4100)])
+def test_head_norm(dtype, shape):
+    assert_same_function(lambda k, x, w: [k.head_norm(x, w, 1e-2)], dtype, shape, shape[-1:])
+
+
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(
     ("query_heads", "key_heads", "dim", "turned"), [(4, 2, 32, 32), (14, 2, 24, 24), (4, 2, 24, 8)]

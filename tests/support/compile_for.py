@@ -45,6 +45,7 @@ def launch_everything(gpu):
     KERNELS.fp32_product(x, leaf(128, 512))
     KERNELS.grouped_product(x, leaf(2, 512, 512), counts)
     results = [KERNELS.add_norm(x, x, leaf(512), 1e-6)[0], KERNELS.swiglu(x)]
+    results.append(KERNELS.head_norm(leaf(64, 8, 64), leaf(64), 1e-6))
     results += KERNELS.rotate(leaf(64, 12, 128), torch.zeros(64, 128), 8, leaf(256), 1e-6, None)
     for name, kind in FORMATS.items():
         is_the_librarys = gpu.has_block_scaled_products and name in ("mxfp8", "nvfp4")

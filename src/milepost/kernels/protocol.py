@@ -131,6 +131,9 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     """(update, residual, weight, eps) to the RMS norm of `update + residual`, and that sum."""
 
+    head_norm: Callable[[Tensor, Tensor, float], Tensor]
+    """(x, weight, eps) to the RMS norm over its last axis, which suits one that is short."""
+
     rotate: Callable[[Tensor, Tensor, int, Tensor | None, float, Cache | None], tuple[Tensor, Tensor]]
     """(qkv, rotations, query heads, norm weights, eps, cache) to attention's two inputs, after RoPE.
 

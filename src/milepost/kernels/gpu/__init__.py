@@ -3,6 +3,7 @@
 from milepost.kernels.gpu import (
     attention,
     grouped,
+    head_norm,
     norm,
     product,
     quantised,
@@ -27,6 +28,7 @@ KERNELS = Kernels(
     weighted_sums=weighted_sums.weighted_sums,
     weighted_sum_gradients=weighted_sums.weighted_sum_gradients,
     add_norm=norm.add_norm,
+    head_norm=head_norm.head_norm,
     rotate=rotary.rotate,
     swiglu=swiglu.swiglu,
     plan_attention=attention.plan_attention,

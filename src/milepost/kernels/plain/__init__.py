@@ -1,6 +1,16 @@
 """The kernels in plain PyTorch: the CPU path, and the reference for the Triton ones."""
 
-from milepost.kernels.plain import attention, experts, norm, product, quantised, rotary, swiglu, vocabulary
+from milepost.kernels.plain import (
+    attention,
+    experts,
+    head_norm,
+    norm,
+    product,
+    quantised,
+    rotary,
+    swiglu,
+    vocabulary,
+)
 from milepost.kernels.protocol import Kernels
 
 KERNELS = Kernels(
@@ -16,6 +26,7 @@ KERNELS = Kernels(
     weighted_sums=experts.weighted_sums,
     weighted_sum_gradients=experts.weighted_sum_gradients,
     add_norm=norm.add_norm,
+    head_norm=head_norm.head_norm,
     rotate=rotary.rotate,
     swiglu=swiglu.swiglu,
     plan_attention=attention.TiledAttention,
