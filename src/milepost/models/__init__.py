@@ -12,7 +12,8 @@ from milepost.models.head import (
     logprobs_of,
     score_tokens,
 )
-from milepost.models.model import Model, NamedWeights
+from milepost.models.model import Model
+from milepost.models.network import NamedWeights
 from milepost.models.pretrained import Pretrained
 
 __all__ = [

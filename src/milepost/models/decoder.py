@@ -14,7 +14,8 @@ from milepost.kernels import Attention, Cache, Heads, Kernels, Segments
 from milepost.models.architecture import DecoderArchitecture
 from milepost.models.lora.layers import Site
 from milepost.models.mixture import Choose, Experts, MixtureLayer
-from milepost.models.model import Model, Route, Rows, as_preferred
+from milepost.models.model import Model, Route, as_preferred
+from milepost.models.network import Rows
 from milepost.models.projection import Mlp, New, Part, Projection, all_of
 from milepost.models.quantisation.plan import Stack
 

@@ -1,48 +1,35 @@
-"""A model's files, from a folder or the hub."""
+"""A language model's files."""
 
-import json
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError
-from safetensors import safe_open
 from torch import Tensor
 
 from milepost.errors import InputError
 from milepost.models.quantisation.checkpoints import SECTION, is_block_fp8, unpacked
+from milepost.models.repository import PIPELINE_INDEX, Repository
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf", ".pt", ".pth")
 
 
-class ModelFiles:
+class ModelFiles(Repository):
     def __init__(self, name: str) -> None:
         self.name = name
-        if Path(name, "final", CONFIG).is_file() and not Path(name, CONFIG).exists():
-            raise self.refusal(f"it is a run's folder, whose model is {Path(name, 'final')}")
         adapters = (Path(name, ADAPTER_CONFIG), Path(name, "final", ADAPTER_CONFIG))
         if any(path.is_file() for path in adapters) and not Path(name, CONFIG).exists():
             raise self.refusal(
                 "it holds an adapter, not a model. Make one with `milepost export RUN_DIR OUT --merge fp32`"
             )
-        if Path(name).is_file():
-            raise self.refusal("it is a file; give the model's folder")
-        if name.startswith((".", "/")) and not Path(name).is_dir():
-            raise self.refusal("it is not a folder")
-        self.folder = self._require(CONFIG).parent
-        """For a hub model, it holds what has been downloaded so far."""
-
-    def weight_files(self) -> list[Path]:
-        # An index at hand spares asking the hub for a file that is not there, which needs a network.
-        sharded = (self.folder / _WEIGHT_INDEX).exists() and not (self.folder / _WEIGHTS).exists()
-        index = self.read_json(_WEIGHT_INDEX) if sharded or not self._find(_WEIGHTS) else {}
-        return [
-            self._require(file) for file in sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]
-        ]
+        try:
+            super().__init__(name, CONFIG, "model.safetensors")
+        except InputError:
+            if self._is_a_pipeline():
+                raise self.refusal(
+                    "it is a diffusion pipeline, which only `train` and `eval` take. Add [diffusion]"
+                ) from None
+            raise
 
     def is_bare(self) -> bool:
         """Whether it is a folder with no weights of any kind."""
@@ -60,50 +47,8 @@ class ModelFiles:
             return unpacked(dict(self._stored()), wanted)
         return ((name, tensor) for name, tensor in self._stored() if wanted(name))
 
-    def _stored(self) -> Iterator[tuple[str, Tensor]]:
-        for path in self.weight_files():
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 - not a mapping
-                    yield name, file.get_tensor(name)
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
-        path = self._find(file)
+    def _is_a_pipeline(self) -> bool:
         try:
-            content = json.loads(path.read_bytes()) if path else {}
-        except ValueError as error:
-            raise self.refusal(f"its {file} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise self.refusal(f"its {file} is not a JSON object")
-        return content
-
-    def refusal(self, reason: str) -> InputError:
-        return InputError(f"model.path: cannot use {self.name}: {reason.strip().rstrip('.')}.")
-
-    def _require(self, file: str) -> Path:
-        if path := self._find(file):
-            return path
-        raise self.refusal(f"it has no {file}; give a Hugging Face model with safetensors weights")
-
-    def _find(self, file: str) -> Path | None:
-        if Path(self.name).is_dir():
-            path = Path(self.name, file)
-            return path if path.is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file))
-        except (OSError, ValueError, EntryNotFoundError) as error:
-            if file != CONFIG and self._is_absent(file, error):
-                return None
-            raise self.refusal(
-                f"it is not a folder, and the hub did not supply its {file} ({type(error).__name__}). "
-                "Check the name, the network and, for a gated model, `hf auth login`"
-            ) from error
-
-    def _is_absent(self, file: str, error: Exception) -> bool:
-        """A failed connection must not pass for a missing file, which could lose the model's end tokens."""
-        responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-        return (
-            any(response is not None and response.status_code == 404 for response in responses)
-            or huggingface_hub.try_to_load_from_cache(self.name, file) is huggingface_hub._CACHED_NO_EXIST
-            or huggingface_hub.is_offline_mode()
-        )
+            return bool(self._find(PIPELINE_INDEX))
+        except InputError:
+            return False

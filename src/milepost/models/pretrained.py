@@ -33,7 +33,8 @@ from milepost.models.general.blueprint import Blueprint
 from milepost.models.general.model import GeneralModel
 from milepost.models.general.naming import Naming, name_weights
 from milepost.models.general.trials import examine, one_line
-from milepost.models.model import Model, copy_weights, give_storage
+from milepost.models.model import Model
+from milepost.models.network import copy_weights, give_storage
 from milepost.models.quantisation.checkpoints import SECTION
 from milepost.models.vision.processor import TEXT_ONLY, ImageProcessor, NoImages, Vision, open_processor
 from milepost.models.vision.samples import drawn_image

@@ -41,11 +41,11 @@ def write_index(sizes: Mapping[str, int], folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+def write_file(tensors: dict[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors ignores the umask.
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata={"format": "pt", **(metadata or {})})
     except SafetensorError as error:  # It reports a full disk as an error of its own.
         raise OSError(str(error)) from error
     path.chmod(usual_mode)

@@ -48,12 +48,8 @@ class Load(NamedTuple):
     cost: PassCost
 
 
-class Partition(Protocol):
-    """One rank's part of the model and its optimizer. All ranks make each call at once."""
-
-    @property
-    def description(self) -> str | None:
-        """What a user should know of how it computes."""
+class PartitionState(Protocol):
+    """One rank's part of a network and its optimizer. All ranks make each call at once."""
 
     @property
     def optimizer(self) -> Optimizer: ...
@@ -63,19 +59,8 @@ class Partition(Protocol):
         """Those that make a version, as the model computes with them."""
 
     @property
-    def starting_names(self) -> Iterable[str]:
-        """Of all the model's weights, in the same order on every rank."""
-
-    @property
     def lendable(self) -> list[Tensor]:
         """What may leave the device in a pause, besides the optimizer's moments and gradient sums."""
-
-    def prepare_passes(self) -> PassCost:
-        """Takes any memory that the first pass would keep."""
-
-    def forward(self, passes: Sequence[Pass], reference: bool, top_k: int) -> Scored: ...
-
-    def forward_backward(self, passes: Sequence[Pass], loss: Loss, has_gradient: bool) -> Scored: ...
 
     def step(self, denominator: float) -> Update: ...
 
@@ -89,6 +74,25 @@ class Partition(Protocol):
         """By their places in a snapshot: the master weights with what is frozen, and the two moments."""
 
     def restore(self, state: TrainerState, updates: int) -> None: ...
+
+
+class Partition(PartitionState, Protocol):
+    """Of a language model."""
+
+    @property
+    def description(self) -> str | None:
+        """What a user should know of how it computes."""
+
+    @property
+    def starting_names(self) -> Iterable[str]:
+        """Of all the model's weights, in the same order on every rank."""
+
+    def prepare_passes(self) -> PassCost:
+        """Takes any memory that the first pass would keep."""
+
+    def forward(self, passes: Sequence[Pass], reference: bool, top_k: int) -> Scored: ...
+
+    def forward_backward(self, passes: Sequence[Pass], loss: Loss, has_gradient: bool) -> Scored: ...
 
 
 class Backend(Protocol):

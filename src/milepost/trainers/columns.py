@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from milepost.models import NamedWeights
-from milepost.models.model import pair_weights
+from milepost.models.network import pair_weights
 from milepost.weights.shards import Shard, WholeWeights
 
 

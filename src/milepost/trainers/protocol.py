@@ -68,37 +68,15 @@ class Snapshot(Protocol):
         """Returns each file's SHA-256, or raises OSError."""
 
 
-class Trainer(Protocol):
+class Trainable(Protocol):
+    """A network's weights and optimizer, whatever its passes compute."""
+
     @property
     def dtype(self) -> torch.dtype: ...
 
     @property
-    def description(self) -> str | None:
-        """What a user should know of how it computes."""
-
-    @property
     def source(self) -> Source:
         """The weights that the model computes with."""
-
-    @property
-    def budget(self) -> Budget:
-        """Of each rank. It is measured at first use, when engines on the same devices have taken theirs."""
-
-    def forward(
-        self, traces: Sequence[Trace], *, reference: bool = False, wanted: Wanted = NOTHING_MORE
-    ) -> TokenScores:
-        """Under the current weights, or under those that the run started from.
-
-        The reference chooses its own experts, since it stands for the starting model's distribution.
-        """
-
-    def forward_backward(
-        self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor], *, has_gradient: bool = True
-    ) -> Backward:
-        """Adds the gradient of the summed loss to those since the last `step`. An input `ids` is scored.
-
-        A caller who knows that the gradient is zero can say so, and gets the same for a forward pass alone.
-        """
 
     def step(self, denominator: float) -> Update:
         """Divides the summed gradient, once, and applies it. One that is not finite is only cleared."""
@@ -128,3 +106,31 @@ class Trainer(Protocol):
 
     def restore(self, saved: SavedState) -> None:
         """The reference stays the model that this trainer started from."""
+
+
+class Trainer(Trainable, Protocol):
+    """Of a language model."""
+
+    @property
+    def description(self) -> str | None:
+        """What a user should know of how it computes."""
+
+    @property
+    def budget(self) -> Budget:
+        """Of each rank. It is measured at first use, when engines on the same devices have taken theirs."""
+
+    def forward(
+        self, traces: Sequence[Trace], *, reference: bool = False, wanted: Wanted = NOTHING_MORE
+    ) -> TokenScores:
+        """Under the current weights, or under those that the run started from.
+
+        The reference chooses its own experts, since it stands for the starting model's distribution.
+        """
+
+    def forward_backward(
+        self, traces: Sequence[Trace], loss: Loss, inputs: Mapping[str, Tensor], *, has_gradient: bool = True
+    ) -> Backward:
+        """Adds the gradient of the summed loss to those since the last `step`. An input `ids` is scored.
+
+        A caller who knows that the gradient is zero can say so, and gets the same for a forward pass alone.
+        """

@@ -17,6 +17,8 @@ from milepost.weights.shards import GatheredWeights
 
 MODEL, MEANS, SQUARES = ".", "optimizer/means", "optimizer/squares"
 """Where the weights and Adam's two moments lie in a folder."""
+MASTERS = "optimizer/masters"
+"""If the model is an average of the weights that the optimizer moves, those lie here."""
 _GATHERED_BYTES = 2**28
 """At a time. A mixture of experts has too many weights for a collective each."""
 COPY_SHARE = 0.5
@@ -50,11 +52,14 @@ class SavedState(NamedTuple):
 
     def read(self) -> TrainerState:
         """The tensors are mapped from their files, so they take no memory of their own."""
-        masters, means, squares = (self._tensors(self.folder / part) for part in (MODEL, MEANS, SQUARES))
-        if holds_adapter(self.folder):
-            masters = read_adapter(self.folder)
-        trained = means.keys() | squares.keys()
-        return TrainerState({name: masters[name] for name in masters if name in trained}, means, squares)
+        masters, means, squares = (self._tensors(self.folder / part) for part in (MASTERS, MEANS, SQUARES))
+        return TrainerState(masters or self.read_model(), means, squares)
+
+    def read_model(self) -> dict[str, Tensor]:
+        """Of its weights, those that are trained."""
+        weights = read_adapter(self.folder) if holds_adapter(self.folder) else self._tensors(self.folder)
+        trained = {name for part in (MEANS, SQUARES) for name in self._tensors(self.folder / part)}
+        return {name: weight for name, weight in weights.items() if name in trained}
 
     def _tensors(self, folder: Path) -> dict[str, Tensor]:
         files = [file for file in self.files if file.parent == folder and file.suffix == ".safetensors"]

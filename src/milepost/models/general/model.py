@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -18,8 +17,9 @@ from milepost.models.general.architecture import GeneralArchitecture
 from milepost.models.general.blueprint import blocks_of, body_name_of, drop_other_modalities, mixtures_of
 from milepost.models.general.naming import state_of
 from milepost.models.general.routers import Choosing, gate_of, router_of
-from milepost.models.lora.layers import LowRank, Site
-from milepost.models.model import Model, Route, Rows, as_preferred, give_storage
+from milepost.models.lora.layers import Site
+from milepost.models.model import Model, Route, as_preferred
+from milepost.models.network import Rows, give_storage
 from milepost.models.vision import showing
 from milepost.models.vision.processor import ImageProcessor
 from milepost.models.vision.showing import Shown
@@ -82,8 +82,7 @@ class GeneralModel(Model):
             router.forward = partial(self._run_router, number, router.forward)
         self._add_parts(device if allocate else torch.device("meta"))
         for low_rank in self.low_ranks():
-            owner = low_rank.site.owner
-            owner.forward = partial(_run_adapted, owner.forward, low_rank)
+            low_rank.wrap_owner()
 
     def forward(
         self,
@@ -192,11 +191,6 @@ class GeneralModel(Model):
         assert self.architecture.mixture
         with Choosing(self.architecture.mixture, partial(self._route, number)):
             return forward(*arguments, **keywords)
-
-
-def _run_adapted(forward: Callable[[Tensor], Tensor], low_rank: LowRank, x: Tensor) -> Tensor:
-    result: Tensor = low_rank(x, forward(x), F.linear)
-    return result
 
 
 class _DoneBody:

@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 )
 
 from milepost.models.general.blueprint import drop_other_modalities
-from milepost.models.model import Rows
+from milepost.models.network import Rows
 
 Shapes = Mapping[str, Sequence[int]]
 _STALE_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.masked_bias$")

@@ -22,7 +22,8 @@ from milepost.models.general.blueprint import Blueprint, reference_kernels, text
 from milepost.models.general.layouts import TREE_LAYER_TYPES, LeftPadded, over_segments, shown_left_padded
 from milepost.models.general.model import GeneralModel
 from milepost.models.general.pairs import Pair, image_pair, text_pair
-from milepost.models.model import Route, give_storage
+from milepost.models.model import Route
+from milepost.models.network import give_storage
 from milepost.models.shrinking import shrunken, shrunken_ids
 from milepost.models.vision.processor import TEXT_ONLY, ImageProcessor, NoImages, Vision
 from milepost.models.vision.showing import Shown

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -70,6 +71,14 @@ class LowRank(nn.Module):
 
     def forward(self, x: Tensor, result: Tensor, multiply: Multiply) -> Tensor:
         return with_update(result, x, *self.factors(), self.scale, multiply) if self.is_on else result
+
+    def wrap_owner(self) -> None:
+        """For an owner that knows nothing of adapters, such as an `nn.Linear`."""
+        self.site.owner.forward = partial(self._after, self.site.owner.forward)
+
+    def _after(self, base: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        result: Tensor = self(x, base(x), nn.functional.linear)
+        return result
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """The second is block-diagonal, so that each matrix meets its own part of the first."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from milepost.models.architecture import Architecture
 from milepost.models.lora.targets import hollow_model
-from milepost.models.model import copy_weights, give_storage
+from milepost.models.network import copy_weights, give_storage
 from milepost.models.pretrained import Pretrained
 from milepost.models.shard_files import plan_files, write_file, write_index
 

@@ -12,6 +12,7 @@ from milepost.kernels import select_kernels
 from milepost.models.architecture import Architecture
 from milepost.models.lora.layers import DOWN, EXPERTS, Adapter, is_named
 from milepost.models.model import Model
+from milepost.models.network import Network
 from milepost.models.pretrained import Pretrained
 
 Shape = TypeVar("Shape", bound=Architecture)
@@ -23,20 +24,25 @@ def adapted(pretrained: Pretrained, shape: Shape, config: LoraConfig | None, see
         return shape
     shape = dataclasses.replace(shape, adapter=Adapter(config.rank, config.alpha, config.targets, seed))
     model = hollow_model(pretrained, shape)
+    check_targets(model, bool(shape.mixture))
+    return dataclasses.replace(
+        shape, adapter_parameters=sum(factor.numel() for factor in model.published_weights().values())
+    )
+
+
+def check_targets(model: Network, has_experts: bool = False) -> None:
+    assert model.adapter
     modules = [site.module_of(name) for site in model.sites() for name in site.outputs]
     if not modules:
         raise InputError("lora: this model's layers have no linear module for an adapter. Remove [lora].")
-    for target in config.targets or ():
+    for target in model.adapter.targets or ():
         if not any(is_named(module, target) for module in modules):
             names = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in modules))
-            lacks = " Its experts take no adapter." if target == EXPERTS and shape.mixture else ""
+            lacks = " Its experts take no adapter." if target == EXPERTS and has_experts else ""
             raise InputError(
                 f'lora.targets holds "{target}", which matches nothing in this model.{lacks} Choose from '
                 f'{names}, or give more of a name such as "{modules[0]}". Leave it out to train all.'
             )
-    return dataclasses.replace(
-        shape, adapter_parameters=sum(factor.numel() for factor in model.published_weights().values())
-    )
 
 
 def describe_adapter(shape: Architecture, factors: Iterable[str], lr: float) -> str | None:

@@ -16,7 +16,7 @@ from milepost.errors import InputError, RunError
 from milepost.hardware import wait_for_stream
 from milepost.images import Image
 from milepost.models.general.blueprint import Blueprint, body_name_of, drop_text
-from milepost.models.model import copy_weights, give_storage
+from milepost.models.network import copy_weights, give_storage
 from milepost.models.vision.processor import ImageProcessor, Processed
 
 _KEPT_BYTES = 2**30

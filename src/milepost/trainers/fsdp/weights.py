@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from milepost.models import NamedWeights
-from milepost.models.model import Rows, pair_weights
+from milepost.models.network import Rows, pair_weights
 from milepost.trainers.columns import Column, Resident
 from milepost.weights.shards import Shard, Spec
 

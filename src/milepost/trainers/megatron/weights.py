@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from milepost.models import NamedWeights
-from milepost.models.model import pair_weights
+from milepost.models.network import pair_weights
 from milepost.trainers.columns import Column, Resident
 from milepost.trainers.megatron.parts import Box
 from milepost.weights.shards import Shard, Spec
