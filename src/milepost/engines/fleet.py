@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from milepost.engines.continuation import joined, nothing_yet, rest_of
 from milepost.engines.protocol import Completion, EngineLost, Generator, LocalEngine, Request
@@ -13,6 +14,7 @@ from milepost.engines.router import Demand, Placement, Room, Router
 from milepost.errors import RunError
 from milepost.weights import LocalSource, Source
 
+T = TypeVar("T")
 _MAX_SETBACKS = 5
 """A request that has met this many failures is more likely their cause than their victim."""
 
@@ -28,7 +30,8 @@ class Fleet(ABC):
         self.pause_s = 0.0
         """The longest that an engine stood still for the latest update."""
         self.restarts = 0
-        self._engines: dict[int, Generator] = {}
+        self._engines: dict[int, Any] = {}
+        """A language model's are `Generator`s. Others are reached through `on_engine`."""
         self._wanted: set[str] = set()
 
     @abstractmethod
@@ -67,6 +70,17 @@ class Fleet(ABC):
         finally:
             self._wanted.discard(request.id)
 
+    async def on_engine(self, placement: Placement, name: str, work: Callable[[Any], Awaitable[T]]) -> T:
+        """For a request that leaves no fragment. If its engine is lost, it begins again on another."""
+        setbacks = list[str]()
+        while len(setbacks) < _MAX_SETBACKS:
+            engine = self._engines[index := await self.router.engine_of(placement)]
+            try:
+                return await work(engine)
+            except EngineLost as error:
+                setbacks.append(self._note_loss(index, engine, error))
+        raise _hopeless(name, setbacks)
+
     async def abort(self, request_id: str) -> None:
         self._wanted.discard(request_id)
         for engine in list(self._engines.values()):
@@ -89,15 +103,13 @@ class Fleet(ABC):
             index = await self.router.engine_of(placement)
             if request.id not in self._wanted:
                 return reply
-            engine = self._engines[index]
+            engine: Generator = self._engines[index]
             try:
                 rest = await engine.generate(
                     dataclasses.replace(rest_of(request, reply), affinity=placement.affinity)
                 )
             except EngineLost as error:
-                setbacks.append(str(error))
-                if self._engines[index] is engine:
-                    self._lose(index, error)
+                setbacks.append(self._note_loss(index, engine, error))
                 continue
             reply = joined(reply, rest)
             if reply.finish != "abort" or request.id not in self._wanted:
@@ -106,7 +118,16 @@ class Fleet(ABC):
                 reply = nothing_yet(request)  # One that spans the cut would go unseen.
             if not len(rest.tokens) or not len(reply.tokens):
                 setbacks.append("the engine aborted it")
-        raise RunError(f"Request {request.id} failed {_MAX_SETBACKS} times. The first time: {setbacks[0]}")
+        raise _hopeless(request.id, setbacks)
+
+    def _note_loss(self, index: int, engine: object, error: EngineLost) -> str:
+        if self._engines[index] is engine:
+            self._lose(index, error)
+        return str(error)
+
+
+def _hopeless(name: str, setbacks: list[str]) -> RunError:
+    return RunError(f"Request {name} failed {len(setbacks)} times. The first time: {setbacks[0]}")
 
 
 class EmbeddedFleet(Fleet):

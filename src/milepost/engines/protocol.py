@@ -98,8 +98,8 @@ class Engine(Generator, Protocol):
     async def wake(self) -> None: ...
 
 
-class LocalEngine(Generator, Protocol):
-    """What a fleet asks of one in this process. Any other engine gets its weights through a transport."""
+class LocalEngine(Protocol):
+    """What a fleet asks of one in this process, besides requests. Others get weights through a transport."""
 
     async def sleep(self) -> None: ...
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any, Self, TypeVar
 
-from milepost.engines.protocol import EngineLost, Generator
+from milepost.engines.protocol import EngineLost
 from milepost.engines.router import Room
 from milepost.runtime.waiting import cancel_all, within_ticks
 from milepost.runtime.workers import Launch, Slot, Worker
@@ -22,7 +22,8 @@ class WatchedEngine(ABC):
     A subclass is also the `Destination` of the transports that can reach it.
     """
 
-    client: Generator
+    client: Any
+    """What takes its requests: for a language model, a `Generator`."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s

@@ -34,6 +34,8 @@ class _Blobs(bytearray):
     def __init__(self) -> None:
         self.images: dict[Image, tuple[int, int]] = {}
         """Where each lies. Every sample of a group holds the same."""
+        self.arrays: dict[int, tuple[object, int]] = {}
+        """Likewise, by identity. Each is kept alive, or another could take its place."""
 
     def add(self, data: bytes) -> tuple[int, int]:
         self.extend(bytes(-len(self) % _ALIGNMENT))
@@ -64,7 +66,9 @@ def _describe(value: Any, blobs: _Blobs) -> Any:
         case None | bool() | int() | float() | str():
             return value
         case np.ndarray():
-            return ["array", value.dtype.str, value.shape, blobs.add(value.tobytes())[0]]
+            if id(value) not in blobs.arrays:
+                blobs.arrays[id(value)] = value, blobs.add(value.tobytes())[0]
+            return ["array", value.dtype.str, value.shape, blobs.arrays[id(value)][1]]
         case Image():
             if value not in blobs.images:
                 blobs.images[value] = blobs.add(value.data)

@@ -39,11 +39,30 @@ class _Generating(NamedTuple):
     call: asyncio.Task[bytes]
 
 
-class HttpEngine:
-    """An `Engine`. Its calls fail as those of a `Connection` do."""
+class Client:
+    """Of any engine's server. Its calls fail as those of a `Connection` do."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self.connection = Connection(url, token)
+
+    async def sleep(self) -> None:
+        await self.connection.call("/release_memory_occupation", _CACHE)
+
+    async def wake(self) -> None:
+        await self.connection.call("/resume_memory_occupation", _CACHE)
+
+    async def check_health(self) -> None:
+        await self.connection.call("/health")
+
+    async def close(self) -> None:
+        await self.connection.close()
+
+
+class HttpEngine(Client):
+    """An `Engine`."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        super().__init__(url, token)
         self._generating: dict[str, _Generating] = {}
 
     async def generate(self, request: Request) -> Completion:
@@ -88,20 +107,8 @@ class HttpEngine:
     async def resume(self) -> None:
         await self.connection.call("/continue_generation", ContinueBody())
 
-    async def sleep(self) -> None:
-        await self.connection.call("/release_memory_occupation", _CACHE)
-
-    async def wake(self) -> None:
-        await self.connection.call("/resume_memory_occupation", _CACHE)
-
     async def info(self) -> ServerInfo:
         return await self.connection.ask("/model_info", None, ServerInfo)
-
-    async def check_health(self) -> None:
-        await self.connection.call("/health")
-
-    async def close(self) -> None:
-        await self.connection.close()
 
 
 @contextmanager

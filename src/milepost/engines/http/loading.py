@@ -1,8 +1,12 @@
 """From a server's settings to its engine. Whatever can be refused is refused before any weights load."""
 
 import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from torch import Tensor
 
 from milepost import hardware
 from milepost.config import LoraConfig, ModelConfig, RolloutConfig
@@ -11,9 +15,12 @@ from milepost.engines.native.pages import PAGE_TOKENS, pages_for
 from milepost.engines.native.runner import cache_bytes_per_token
 from milepost.errors import InputError, RunError
 from milepost.kernels import select_kernels
-from milepost.models import Architecture, Pretrained
+from milepost.models import Architecture, Model, NamedWeights, Pretrained
+from milepost.models.lora.peft import read_adapter
 from milepost.models.lora.targets import adapted
 from milepost.models.quantisation.selection import quantised
+from milepost.weights import TransportError
+from milepost.weights.delta import Mirror
 
 _GPU_CACHE_SHARE = 0.85
 """Of the memory that the weights leave. The rest is for a forward pass."""
@@ -42,9 +49,49 @@ class ServedModel:
                 f"Lower rollout.kv_cache_tokens or rollout.max_running_requests.\n{error}"
             ) from error
 
+    @property
+    def network(self) -> Model:
+        return self.decoder
+
+    async def stop(self, version: int) -> None:
+        self.engine.begin_update(version)
+
+    def open_mirror(self) -> Mirror:
+        return Mirror(self.pretrained)
+
+    def read_folder(self, folder: Path) -> NamedWeights:
+        """As at the engine's start, the files may be in any precision."""
+        if self.architecture.adapter:
+            return _read_factors(folder, self.decoder.dtype)
+        served, ours = self.decoder, self.pretrained.architecture
+        try:
+            pretrained = Pretrained(str(folder), self.pretrained.trusts_code, vision=ours.vision)
+            # Weights of the right shapes would load under another RoPE too, and be a different model.
+            theirs, keys = pretrained.architecture, [f.name for f in dataclasses.fields(ours) if f.compare]
+            if differences := [key for key in keys if getattr(theirs, key, None) != getattr(ours, key)]:
+                raise TransportError(f"{folder} differs from the served model in {', '.join(differences)}")
+            _check_tower(pretrained.tower_weights, self.pretrained.tower_weights, served.dtype)
+            staged = pretrained.build(served.architecture, served.kernels, served.dtype, torch.device("cpu"))
+        except (InputError, OSError) as error:
+            raise TransportError(str(error)) from error
+        return staged.named_weights().items()
+
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = self.pretrained.tokenizer.encode(text, verbose=False)
         return tokens
+
+
+def _read_factors(folder: Path, dtype: torch.dtype) -> NamedWeights:
+    try:
+        return [(name, factor.to(dtype)) for name, factor in read_adapter(folder).items()]
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise TransportError(f"{folder} holds no adapter that can be read: {error}") from error
+
+
+def _check_tower(new: Mapping[str, Tensor], served: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    for name, weight in served.items():
+        if name in new and not torch.equal(new[name].to(dtype), weight.to(dtype)):
+            raise TransportError(f"its {name} differs, and a vision tower is never updated. Serve it anew")
 
 
 def _plan_cache(shape: Architecture, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> int:

@@ -4,24 +4,19 @@ All that can be read and checked while it goes on sampling is. Whatever blocks r
 """
 
 import asyncio
-import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from milepost.engines.http.loading import ServedModel
-from milepost.errors import InputError
 from milepost.hardware import make_current
-from milepost.models import Pretrained
-from milepost.models.lora.peft import read_adapter
+from milepost.models.network import NamedWeights, Network
 from milepost.weights import Parcel, TransportError, checksums
 from milepost.weights.delta import Mirror
 from milepost.weights.groups import UpdateGroup
@@ -38,20 +33,48 @@ _MAX_VERSION = 2**31 - 1
 _Read = tuple[Sequence[Piece], Sequence[Tensor]]
 
 
+class Versioned(Protocol):
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def updating(self) -> bool: ...
+
+    def end_update(self, version: int) -> None: ...
+
+
+class Served(Protocol):
+    """An engine of any kind, with the network that it samples from."""
+
+    @property
+    def engine(self) -> Versioned: ...
+
+    @property
+    def network(self) -> Network: ...
+
+    async def stop(self, version: int) -> None:
+        """From its return until the engine's `end_update`, nothing reads the weights."""
+
+    def read_folder(self, folder: Path) -> NamedWeights:
+        """The published weights, in the network's dtypes. Raises TransportError."""
+
+    def open_mirror(self) -> Mirror: ...
+
+
 class Updater:
     """Takes one call at a time, to its end. An update returns the seconds for which the engine stood still.
 
     After a TransportError the engine samples from its old weights if it had not stopped, and else from none.
     """
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: Served) -> None:
         self._model, self._engine = model, model.engine
-        self._receiver, self._inlet = Receiver(), Inlet(model.decoder.device)
+        self._receiver, self._inlet = Receiver(), Inlet(model.network.device)
         self._mirror: Mirror | None = None
         self._stopped_at: float | None = None
-        self._thread = ThreadPoolExecutor(1, "weights", make_current, (model.decoder.device,))
-        if model.decoder.device.type == "cuda":  # Or its kernel would be compiled in the first pause.
-            checksums([("", torch.zeros(1, device=model.decoder.device))])
+        self._thread = ThreadPoolExecutor(1, "weights", make_current, (model.network.device,))
+        if model.network.device.type == "cuda":  # Or its kernel would be compiled in the first pause.
+            checksums([("", torch.zeros(1, device=model.network.device))])
 
     async def from_parcels(self, parcels: Sequence[Parcel]) -> float:
         return await self._copy_in(parcels[0].version, partial(self._read_parcels, parcels))
@@ -96,7 +119,7 @@ class Updater:
         pieces, shards = await self._aside(read)
         rows = await self._aside(self._rows_for, pieces)
         copy = copying(shards, rows)
-        self._stop(version)
+        await self._stop(version)
         await self._aside(copy)
         return await self._resume(version, pieces, rows)
 
@@ -107,7 +130,7 @@ class Updater:
             self._check_version(version)
             rows = await self._aside(self._rows_for, [part for bucket in buckets for part in bucket])
             receive = await self._aside(self._inlet.receiving, group_name, buckets, ranks, rows)
-            self._stop(version)
+            await self._stop(version)
             await self._aside(receive)
         except TransportError:
             await self.leave(group_name)  # Or the senders would go on waiting for us.
@@ -118,9 +141,9 @@ class Updater:
         if not self._engine.version < version <= _MAX_VERSION:
             raise TransportError(f"the version must be from {self._engine.version + 1} to {_MAX_VERSION}")
 
-    def _stop(self, version: int) -> None:
+    async def _stop(self, version: int) -> None:
         self._stopped_at = self._stopped_at or time.perf_counter()
-        self._engine.begin_update(version)
+        await self._model.stop(version)
 
     async def _resume(self, version: int, pieces: Sequence[Piece], rows: Sequence[Tensor]) -> float:
         await self._aside(prove, pieces, rows)
@@ -133,7 +156,7 @@ class Updater:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments, **keywords))
 
     def _rows_for(self, parts: Sequence[Spec]) -> list[Tensor]:
-        return rows_for(parts, self._model.decoder.published_weights())
+        return rows_for(parts, self._model.network.published_weights())
 
     def _read_parcels(self, parcels: Sequence[Parcel]) -> _Read:
         received = self._receiver.receive(parcels)
@@ -141,42 +164,14 @@ class Updater:
 
     def _read_delta(self, version: int, folder: Path) -> _Read:
         try:
-            mirror = self._mirror = self._mirror or Mirror(self._model.pretrained)
+            mirror = self._mirror = self._mirror or self._model.open_mirror()
         except OSError as error:
             raise TransportError(f"the engine has no folder for its copy: {error}. Set TMPDIR.") from error
         mirror.advance(folder, version)
         return mirror.pieces, rows_for(mirror.pieces, dict(mirror.weights()))
 
     def _read_folder(self, folder: str) -> _Read:
-        """As at the engine's start, the files may be in any precision."""
         if not os.path.isdir(folder):  # Any other name would be looked up on the hub.
             raise TransportError(f"model_path: {folder} is not a folder on the server's machine")
-        if self._model.architecture.adapter:
-            return _read_factors(Path(folder), self._model.decoder.dtype)
-        served, ours = self._model.decoder, self._model.pretrained.architecture
-        try:
-            pretrained = Pretrained(folder, self._model.pretrained.trusts_code, vision=ours.vision)
-            # Weights of the right shapes would load under another RoPE too, and be a different model.
-            theirs, keys = pretrained.architecture, [f.name for f in dataclasses.fields(ours) if f.compare]
-            if differences := [key for key in keys if getattr(theirs, key, None) != getattr(ours, key)]:
-                raise TransportError(f"{folder} differs from the served model in {', '.join(differences)}")
-            _check_tower(pretrained.tower_weights, self._model.pretrained.tower_weights, served.dtype)
-            staged = pretrained.build(served.architecture, served.kernels, served.dtype, torch.device("cpu"))
-        except (InputError, OSError) as error:
-            raise TransportError(str(error)) from error
-        shards = [Shard(name, 0, tensor) for name, tensor in staged.named_weights().items()]
+        shards = [Shard(name, 0, tensor) for name, tensor in self._model.read_folder(Path(folder))]
         return pieces_of(shards), [shard.tensor for shard in shards]
-
-
-def _read_factors(folder: Path, dtype: torch.dtype) -> _Read:
-    try:
-        shards = [Shard(name, 0, factor.to(dtype)) for name, factor in read_adapter(folder).items()]
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise TransportError(f"{folder} holds no adapter that can be read: {error}") from error
-    return pieces_of(shards), [shard.tensor for shard in shards]
-
-
-def _check_tower(new: Mapping[str, Tensor], served: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-    for name, weight in served.items():
-        if name in new and not torch.equal(new[name].to(dtype), weight.to(dtype)):
-            raise TransportError(f"its {name} differs, and a vision tower is never updated. Serve it anew")

@@ -8,8 +8,8 @@ from typing import Any
 
 from aiohttp import web
 
-from milepost.engines.http.loading import ServedModel
-from milepost.engines.http.updates import Updater
+from milepost.engines.http.app import parse
+from milepost.engines.http.updates import Served, Updater
 from milepost.engines.http.weight_wire import (
     BroadcastBody,
     CommitBody,
@@ -29,11 +29,9 @@ _Act = Callable[[Any], Awaitable[float | None]]
 class WeightRoutes:
     """Calls take turns. Each runs to its end even if its caller leaves, or the engine might stay stopped."""
 
-    def __init__(
-        self, model: ServedModel, address: str, parse: Callable[[web.Request, type[Body]], Awaitable[Body]]
-    ) -> None:
+    def __init__(self, model: Served, address: str) -> None:
         """The engine's end of an update group listens on `address`."""
-        self._engine, self._updater, self._address, self._parse = model.engine, Updater(model), address, parse
+        self._engine, self._updater, self._address = model.engine, Updater(model), address
         self._turn = asyncio.Lock()
 
     def table(self) -> list[web.RouteDef]:
@@ -67,7 +65,7 @@ class WeightRoutes:
             await self._updater.close()
 
     async def _handle(self, kind: type[Body], act: _Act, request: web.Request) -> web.Response:
-        return await asyncio.shield(self._answer(act, await self._parse(request, kind)))
+        return await asyncio.shield(self._answer(act, await parse(request, kind)))
 
     async def _answer(self, act: _Act, body: Body) -> web.Response:
         async with self._turn:

@@ -25,7 +25,7 @@ from milepost.hardware import free_bytes, wait_for_stream
 from milepost.images import Images
 from milepost.models import NOTHING_MORE, Architecture, Decoder, Model, NamedWeights, Wanted
 from milepost.models.general.model import GeneralModel
-from milepost.models.model import copy_weights, pair_weights
+from milepost.models.network import copy_weights, pair_weights
 from milepost.trace import Finish, Floats, Ints
 
 _PREFILL_TOKENS = {"cuda": 8192, "cpu": 1024}

@@ -28,7 +28,8 @@ class Mirror:
     While it holds no verified version, those two and `pieces` raise TransportError.
     """
 
-    def __init__(self, model: Pretrained) -> None:
+    def __init__(self, model: Pretrained | None) -> None:
+        """Without a `model` to describe, its folder holds the trained weights alone."""
         self._model, self._scratch = model, Scratch()
         self._folder = self._scratch.path / "model"
         self._tensors: dict[str, Tensor] = {}

@@ -17,20 +17,20 @@ from milepost.weights.shards import Spec
 _HEADER_LENGTH_BYTES = 8
 
 
-def lay_out(model: Pretrained, specs: Sequence[Spec], folder: Path) -> dict[str, Tensor]:
+def lay_out(model: Pretrained | None, specs: Sequence[Spec], folder: Path) -> dict[str, Tensor]:
     """Replaces the folder. Returns the trained tensors, mapped from their files, with no values yet."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    _describe(model, specs, folder)
+    untrained = model.untrained if model else {}
+    if model:
+        _describe(model, specs, folder)
     # Every byte is written once, so that a full disk is an error here and not SIGBUS in a later patch.
     trained = {spec.name: spec for spec in specs}
-    sizes = {name: item.nbytes for name, item in (model.untrained | trained).items()}
+    sizes = {name: item.nbytes for name, item in (untrained | trained).items()}
     write_index(sizes, folder)
     data: dict[str, Tensor] = {}
     for file, names in plan_files(sizes).items():
-        tensors = {
-            name: _blank(trained[name]) if name in trained else model.untrained[name] for name in names
-        }
+        tensors = {name: _blank(trained[name]) if name in trained else untrained[name] for name in names}
         write_file(tensors, folder / file)
         data.update(_map_bytes(folder / file))
     return {name: data[name].view(spec.torch_dtype).view(spec.shape) for name, spec in trained.items()}
