@@ -17,6 +17,9 @@ from milepost.trace import Episode, Example, Group
 if TYPE_CHECKING:
     from milepost.algorithms.own import EpisodeTokens
     from milepost.config import Config
+    from milepost.diffusion.losses import DenoisingStep
+    from milepost.diffusion.rewards.clip import ClipScorer
+    from milepost.diffusion.trace import DiffusionEpisode
     from milepost.sandboxes import Sandbox
     from milepost.sessions.chat import Reply
     from milepost.tasks.session import Session
@@ -26,7 +29,10 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRequest",
     "Buffer",
+    "ClipScorer",
     "ContextFull",
+    "DenoisingStep",
+    "DiffusionEpisode",
     "Episode",
     "EpisodeTokens",
     "Example",
@@ -44,6 +50,9 @@ __all__ = [
     "train",
 ]
 _IMPORTED_ON_USE = {
+    "ClipScorer": "diffusion.rewards.clip",
+    "DenoisingStep": "diffusion.losses",
+    "DiffusionEpisode": "diffusion.trace",
     "EpisodeTokens": "algorithms.own",
     "Reply": "sessions.chat",
     "Sandbox": "sandboxes",

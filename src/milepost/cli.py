@@ -20,7 +20,7 @@ from milepost.errors import InputError, RunError
 from milepost.observe.text import discard_output, json_line, print_text
 
 app = typer.Typer(
-    help="Post-train language models with reinforcement learning.",
+    help="Post-train language and diffusion models with reinforcement learning.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -194,13 +194,19 @@ def data(
     label_key: Annotated[str | None, typer.Option(metavar="K", help="The label's column.")] = None,
     image_key: Annotated[str | None, typer.Option(metavar="K", help="The images' column.")] = None,
     sft: Annotated[bool, typer.Option("--sft", help="Read it as supervised training does.")] = False,
+    diffusion: Annotated[bool, typer.Option("--diffusion", help="Read it as a diffusion run does.")] = False,
 ) -> None:
     """Print a data file's examples as understood, one JSON line each."""
     with _reporting_failures():
         from milepost.data import describe_skipped, read_examples
 
         dataset = read_examples(
-            file, prompt_key=prompt_key, label_key=label_key, image_key=image_key, demonstrations=sft
+            file,
+            prompt_key=prompt_key,
+            label_key=label_key,
+            image_key=(image_key or "") if diffusion and not sft else image_key,
+            demonstrations=sft and not diffusion,
+            captions=diffusion,
         )
         fields = ("id", "messages", "label", "tools", "metadata")
         _write_until_closed(

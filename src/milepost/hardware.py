@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from milepost.accelerators import gpu_of
-from milepost.config import ModelConfig
+from milepost.config import Config, ModelConfig
 from milepost.errors import InputError, RunError
 
 _INLINE_COPY_BYTES = 2**16
@@ -105,12 +105,15 @@ def free_bytes(device: torch.device) -> int:
 
 
 @contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
+def explaining_out_of_memory(config: Config | None = None) -> Iterator[None]:
+    sizes = "train.tokens_per_microbatch, rollout.kv_cache_tokens or rollout.max_running_requests"
+    if config and config.diffusion:
+        sizes = "diffusion.samples_per_pass"
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise RunError(
-            "The GPU ran out of memory. Lower train.tokens_per_microbatch, rollout.kv_cache_tokens or "
-            "rollout.max_running_requests. These save memory too: train.recompute_activations = true, "
+            f"The GPU ran out of memory. Lower {sizes}. "
+            "These save memory too: train.recompute_activations = true, "
             f'rollout.take_turns = true, and train.optimizer_state = "host" or "disk".\n{error}'
         ) from error

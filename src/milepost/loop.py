@@ -4,6 +4,7 @@ import signal
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 from milepost.assembly import Restarts, Run, assemble
 from milepost.config import Config
@@ -14,10 +15,10 @@ from milepost.runtime.interrupts import Interrupts
 
 def train(configs: Mapping[str, Config]) -> Path:
     """Takes a config for each adapter, by its name, or else one with no name."""
-    interrupts = Interrupts()
-    restarts = Restarts()
+    name, config = next(iter(configs.items()))
+    interrupts, restarts = Interrupts(), Restarts()
     while not interrupts.received and restarts.is_due():
-        with restarts.after_a_lost_rank(), explaining_out_of_memory(), assemble(configs) as runs:
+        with restarts.after_a_lost_rank(), explaining_out_of_memory(config), assemble(configs) as runs:
             if runs:
                 restarts.begin(runs[0].first_step)
                 interrupts.run(*(_train(run, interrupts) for run in runs))
@@ -25,11 +26,10 @@ def train(configs: Mapping[str, Config]) -> Path:
         raise KeyboardInterrupt
     if interrupts.received:
         raise RunError(f"Stopped by {interrupts.received.name}.")
-    name, config = next(iter(configs.items()))
     return config.run.dir.parent if name else config.run.dir
 
 
-async def _train(run: Run, interrupts: Interrupts) -> None:
+async def _train(run: Run[Any], interrupts: Interrupts) -> None:
     recorder, saver, stoppable = run.recorder, run.saver, interrupts.stoppable
     async with AsyncExitStack() as running:
         running.enter_context(naming("adapter", run.adapter))

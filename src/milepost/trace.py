@@ -250,6 +250,18 @@ class Episode:
         return self if self.score.failure else replace(self, score=score)
 
     @property
+    def version(self) -> int | None:
+        """Of the weights that drew its oldest token, if it has any."""
+        return min((int(record.versions.min()) for _, record in self.trace.sampled_spans()), default=None)
+
+    def versions(self) -> set[int]:
+        """Of all the weights that had a part in it."""
+        records = (record for _, record in self.trace.sampled_spans())
+        return {
+            version for r in records for own in (r.versions, r.context_versions) for version in own.tolist()
+        }
+
+    @property
     def label(self) -> Any:
         return self.example.label
 
@@ -296,8 +308,8 @@ class Group:
     @cached_property
     def version(self) -> int:
         """Of the weights that drew its oldest token."""
-        records = (sampled for episode in self.episodes for _, sampled in episode.trace.sampled_spans())
-        return min((int(record.versions.min()) for record in records), default=self.began)
+        versions = (episode.version for episode in self.episodes)
+        return min((version for version in versions if version is not None), default=self.began)
 
 
 def split_routes(routes: Routes | None, tokens: int) -> tuple[Routes | None, Routes | None]:

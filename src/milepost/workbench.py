@@ -11,7 +11,8 @@ from typing import Any, Self, TypeVar
 from torch import Tensor
 
 from milepost.algorithms.own import EpisodeTokens
-from milepost.assembly import Run, assemble
+from milepost.assembly.run import TextRun
+from milepost.assembly.training import assemble_text
 from milepost.assembly.workbench import BackgroundRun, for_own_loop
 from milepost.config import load_config
 from milepost.config.load import Source
@@ -35,13 +36,13 @@ class Workbench:
     def __init__(self, config: Source, overrides: Sequence[str] = ()) -> None:
         self._config = for_own_loop(load_config(config, overrides))
         self._attempts = Counter[str]()
-        self._opened: Run | None = None
+        self._opened: TextRun | None = None
         self._steps = self._synced = 0
         self._has_failed_step = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            if not (runs := stack.enter_context(assemble({"": self._config}, is_workbench=True))):
+            if not (runs := stack.enter_context(assemble_text({"": self._config}, is_workbench=True))):
                 raise InputError(f"{self._config.run.dir} holds a finished run. Set run.dir to a new folder.")
             (self._opened,) = runs
             stack.callback(setattr, self, "_opened", None)
@@ -105,7 +106,7 @@ class Workbench:
         self._call(self._run.on_trainer_thread, write)
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> TextRun:
         if not self._opened:
             raise RuntimeError("A Workbench works only inside its `with` block.")
         return self._opened

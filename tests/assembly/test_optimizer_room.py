@@ -11,8 +11,9 @@ import torch
 
 import milepost
 from milepost import InputError, hardware
-from milepost.assembly.optimizer_room import check_optimizer_room
+from milepost.assembly.optimizer_room import Offload, check_optimizer_room
 from milepost.assembly.plan import Plan, plan_runs
+from milepost.assembly.rank_memory import rank_footprint
 from milepost.config import TrainConfig, load_config
 from milepost.models import Pretrained
 from milepost.runtime import disks
@@ -86,9 +87,11 @@ def test_a_model_that_does_not_fit_is_told_of_the_placement_in_which_it_does(con
 def test_too_little_host_memory_names_both_settings(config, shape, monkeypatch):
     monkeypatch.setattr(Machine, "free_bytes", lambda *_: 11 * shape.parameters)
     with ExitStack() as stack:
-        plans = list(plan_runs({"": load_config(config, [BF16, "train.optimizer_state=host"])}, stack, False))
+        (plan,) = list(
+            plan_runs({"": load_config(config, [BF16, "train.optimizer_state=host"])}, stack, False)
+        )
         with pytest.raises(InputError, match=r'host memory.*state to "disk", or .*moments to "bf16"'):
-            check_optimizer_room(plans)
+            check_optimizer_room([Offload(plan.train, rank_footprint([plan.outline]))], plan.layout.trainer)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ CONFIG = load_config(SETTINGS)
 
 FREE = {
     "distill": "timeout_s",
+    "diffusion": "samples_per_pass eval_steps",
     "run": "dir steps saved_episodes saved_routes saved_images",
     "model": "device",
     "task": "reward_timeout_s reward_workers episode_timeout_s",
@@ -39,6 +40,8 @@ FIXED = {
     "replay_routing freeze_experts optimizer_moments",
     "distill": "teacher teacher_key coef over top_k",
     "lora": "rank alpha targets",
+    "diffusion": "height_px width_px frames steps window noise_level guidance negative_prompt prompt_tokens "
+    "keep_fp32 nft_beta nft_decay prompt_dropout",
 }
 
 

@@ -10,7 +10,7 @@ from milepost.engines.native.sampler import draw_tokens
 from milepost.engines.native.sequence import Sequence
 from milepost.kernels import select_kernels
 from milepost.models import Distributions, score_tokens
-from milepost.schedule.rollout import sample_seed
+from milepost.schedule.rollouts import sample_seed
 from tests.support.models import request
 
 

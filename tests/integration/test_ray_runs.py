@@ -58,6 +58,21 @@ def test_a_run_samples_as_on_one_machine_and_stays_exact(train_on_ray, config, n
     assert run.samples(1) == alone.samples(1)
 
 
+@pytest.mark.long
+def test_a_diffusion_model_trains_exactly_on_two_nodes(nodes, monkeypatch, tmp_path, capsys):
+    from tests.support import pipelines
+
+    spread_bundles(monkeypatch)
+    config = pipelines.write_config(tmp_path, pipelines.save_pipeline(tmp_path / "model", "sd3"))
+    counts = [f"cluster.address={nodes.address}", "train.ranks=2", "rollout.engines=2", "run.steps=4"]
+    run = Finished(milepost.train(config, counts))
+    pipelines.assert_exact(run)
+    assert not any(run.column("reward/unscored"))
+    output = capsys.readouterr()
+    assert f"2 on the CPU and the CPU of {nodes.second}, updated by p2p" in output.out
+    assert "warning" not in output.err
+
+
 def test_a_run_outlives_an_engine_then_a_rank_and_then_a_whole_node(train_on_ray, nodes, monkeypatch, capsys):
     lost, notes, note = nodes.second, [], Progress.note
     monkeypatch.setattr(Progress, "note", lambda progress, text: (notes.append(text), note(progress, text)))

@@ -32,7 +32,7 @@ class EpisodeTokens:
     """Under the starting model, if `algorithm.kl_coef` is set."""
 
 
-class _UsersFunction:
+class UsersFunction:
     def __init__(self, key: str, function: Callable[..., Any]) -> None:
         self._key, self._function = key, function
         if inspect.iscoroutinefunction(function):
@@ -45,7 +45,7 @@ class _UsersFunction:
             raise RunError(f"{self._key} failed:\n{user_traceback(error)}") from None
 
 
-class OwnAdvantage(_UsersFunction):
+class OwnAdvantage(UsersFunction):
     @classmethod
     def load(cls, setting: str) -> Self:
         return cls("algorithm.advantage", load_function("algorithm.advantage", setting, "groups"))
@@ -82,7 +82,7 @@ def by_turn(episode: Episode, value: Any) -> list[float]:
     return list(map(float, numbers))
 
 
-class OwnLoss(_UsersFunction):
+class OwnLoss(UsersFunction):
     @classmethod
     def load(cls, setting: str) -> Self:
         return cls("algorithm.loss", load_function("algorithm.loss", setting, "tokens"))

@@ -25,7 +25,7 @@ def engine_weight_bytes(outlines: Sequence[Outline]) -> int:
     # Of several adapters, each is held as it is sent, and stacked.
     further_copies = 2 * len(outlines) - 1 if len(outlines) > 1 else 0
     own = max((outline.engine_bytes for outline in outlines if outline.config.rolls_out), default=0)
-    return own + further_copies * outlines[0].layout.adapter_bytes
+    return own + further_copies * outlines[0].layout.sent_bytes
 
 
 def cache_room(

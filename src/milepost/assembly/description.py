@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from milepost import hardware
 from milepost.algorithms import describe_recipe
 from milepost.assembly.inputs import Inputs
+from milepost.assembly.layout import Layout, Site
 from milepost.assembly.plan import Plan
 from milepost.assembly.summary import summarise
 from milepost.config import Config, DataFile
@@ -25,14 +26,11 @@ from milepost.trainers import Trainer
 def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
     config, start, inputs, layout = plan.config, plan.start, plan.inputs, plan.layout
     data = "; and on ".join(_describe_data(config, file, inputs) for file in config.training_files)
-    site, cache = layout.rollout, f"{fleet.router.cache_tokens} tokens of cache, " if config.rolls_out else ""
-    hardware_here = hardware.describe(layout.device, layout.dtype) if layout.trainer_is_here else None
-    ranks = f"{len(layout.trainer)} trainer ranks on {describe_places(layout.trainer)}"
-    engines = f"Engine processes: {len(site.slots)} on {describe_places(site.slots)}"
+    cache = f"{fleet.router.cache_tokens} tokens of cache, " if config.rolls_out else ""
     is_ours = not layout.cluster and config.rollout.backend == "native"
     lines = [
         f"Training {config.model.path} on {data}.",
-        f"{hardware_here or ranks}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
+        f"{describe_trainer(layout)}, {cache}{trainer.budget.tokens} tokens per micro-batch.",
         summarise(plan.outline, trainer.budget, fleet.router.cache_tokens if config.rolls_out else 0),
         not layout.cluster and hardware.describe_limits(config.model),
         describe_recipe(config.algorithm, config.train.updates_per_step),
@@ -41,13 +39,27 @@ def describe_run(plan: Plan, fleet: Fleet, trainer: Trainer) -> str:
         trainer.description or describe_path(inputs.architecture),
         describe_quantisation(inputs.architecture, layout.device if is_ours else None),
         describe_adapter(inputs.architecture, [spec.name for spec in trainer.source.specs], config.train.lr),
-        site.transport
-        and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}.",
+        describe_engines(config, layout.rollout),
         config.rollout.replay and f"Replaying {config.rollout.replay}, with no engine and no evaluation.",
         start.step and f"Resuming after step {start.step}.",
         f"Results go to {config.run.dir}",
     ]
     return "\n".join(line for line in lines if isinstance(line, str))
+
+
+def describe_trainer(layout: Layout) -> str:
+    if layout.trainer_is_here:
+        return hardware.describe(layout.device, layout.dtype)
+    return f"{len(layout.trainer)} trainer ranks on {describe_places(layout.trainer)}"
+
+
+def describe_engines(config: Config, site: Site) -> str | None:
+    """If they are outside this process."""
+    engines = f"Engine processes: {len(site.slots)} on {describe_places(site.slots)}"
+    return (
+        site.transport
+        and f"{engines if site.slots else ', '.join(config.sglang.urls)}, updated by {site.transport}."
+    )
 
 
 def _describe_data(config: Config, file: DataFile, inputs: Inputs) -> str:

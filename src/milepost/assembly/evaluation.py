@@ -12,6 +12,7 @@ from pathlib import Path
 from milepost import hardware
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs, read_datasets
+from milepost.assembly.opening import Opened
 from milepost.assembly.placement import plan_layout
 from milepost.assembly.preflight import check_programs
 from milepost.assembly.tasks import open_tasks
@@ -20,11 +21,23 @@ from milepost.config import Config, DataFile, EvalConfig
 from milepost.engines.fleet import Fleet
 from milepost.engines.supervised import SupervisedFleet
 from milepost.errors import InputError
-from milepost.evaluation import Dedicated, External, Measure, Result, Sets, Shared, Snapshots, measure_sets
+from milepost.evaluation import (
+    Dedicated,
+    Evaluator,
+    External,
+    Measure,
+    Report,
+    Result,
+    Sets,
+    Shared,
+    Snapshots,
+    measure_sets,
+)
 from milepost.kernels import select_kernels
 from milepost.models import Model
 from milepost.observe import Progress, RunFolder
-from milepost.schedule.rollout import Rollout, Rollouts
+from milepost.schedule.rollouts import Rollouts
+from milepost.schedule.text_rollout import TextRollout
 from milepost.tasks.task import Task
 from milepost.teachers import Faculty
 from milepost.trace import Episode, Group
@@ -33,6 +46,14 @@ from milepost.trace import Episode, Group
 def most_episodes(config: Config, inputs: Inputs) -> int:
     sizes = [len(inputs.examples(file)) for file in config.held_out_files.values()]
     return config.eval.samples_per_prompt * max(sizes, default=0) if config.eval else 0
+
+
+def build_evaluator(run: Opened, measure: Measure | None) -> Evaluator | None:
+    """Once its folder has begun."""
+    if not (run.config.eval and measure):
+        return None
+    report = Report(run.folder.write_eval, run.progress, run.folder.read_evals())
+    return Evaluator(measure, run.config.eval, run.config.run.steps, report)
 
 
 def build_measure(
@@ -63,7 +84,9 @@ def build_sets(
     async def roll_out(file: DataFile) -> list[Group]:
         policy = inputs.policies[file.dataset]._replace(sampling=sampling)
         # A new one each time, so that a point does not depend on those before it.
-        rollout = Rollout(fleet, tasks[file.dataset], policy, samples, config.run.seed, held_out=True)
+        rollout = TextRollout(
+            fleet, tasks[file.dataset], samples, config.run.seed, held_out=True, policy=policy
+        )
         groups = await Rollouts({file.dataset: rollout}).collect(
             (prompt, 0) for prompt in inputs.prompts[file]
         )
@@ -83,8 +106,8 @@ async def _with_teachers_scores(groups: list[Group], faculty: Faculty) -> list[G
     return [replace(group, episodes=tuple(map(marked, group.episodes))) for group in groups]
 
 
-def evaluate_model(config: Config) -> list[Result]:
-    """Measures `model.path` on the held-out sets, or else on the training data."""
+def for_evaluation(config: Config) -> Config:
+    """With held-out sets, which unless it has any are the training data."""
     sets = {name or path.stem: path for name, path in config.training_files}
     held_out = config.eval or EvalConfig(
         data=sets, temperature=config.rollout.temperature if config.distill else 0
@@ -99,7 +122,21 @@ def evaluate_model(config: Config) -> list[Result]:
         if not task.can_score and not config.distill:
             how = "does without task.source" if task.source else "scores the model's own replies"
             raise InputError(f"An evaluation {how}, so set task.agent or task.reward too.")
-    with hardware.explaining_out_of_memory(), ExitStack() as stack:
+    return config
+
+
+def measure_once(config: Config, fleet: Fleet, sets: Sets) -> list[Result]:
+    async def measure() -> list[Result]:
+        assert config.eval
+        async with fleet:
+            return await measure_sets(sets, config.eval)
+
+    return asyncio.run(measure())
+
+
+def evaluate_text(config: Config) -> list[Result]:
+    files = list(config.held_out_files.values())
+    with hardware.explaining_out_of_memory(config), ExitStack() as stack:
         progress = Progress(steps=0)
         layout = plan_layout(config, stack, has_trainer=False)
         check_programs(config, layout)
@@ -128,9 +165,5 @@ def evaluate_model(config: Config) -> list[Result]:
             config.weights.dir or scratch,
             progress.warn,
         )
-
-        async def measure(fleet: Fleet) -> list[Result]:
-            async with fleet:
-                return await measure_sets(build_sets(config, inputs, fleet, tasks, faculty), held_out)
-
-        return asyncio.run(measure(builder.build(layout.rollout, "engine", most_episodes(config, inputs))))
+        fleet = builder.build(layout.rollout, "engine", most_episodes(config, inputs))
+        return measure_once(config, fleet, build_sets(config, inputs, fleet, tasks, faculty))

@@ -49,18 +49,20 @@ class FleetBuilder:
 
     def supervise(self, site: Site, name: str, most_episodes: int) -> SupervisedFleet:
         if runs_sglang(self.config, site):
-            log_of = partial(self._log, name)
+            logs = partial(log_of, self.logs, name)
             builder = SglangBuilder(
                 self.config,
                 self.inputs,
                 self.dtype,
                 self.cache_bytes,
                 self.threads,
-                log_of,
+                logs,
                 self.warn,
                 self._staging,
             )
-            return builder.build(site, name, most_episodes, partial(self._transport, site))
+            return builder.build(
+                site, name, most_episodes, partial(transport_of, site, self.config, self.weights)
+            )
         launchers = [
             partial(
                 EngineProcess,
@@ -71,11 +73,11 @@ class FleetBuilder:
                 ),
                 slot,
                 self.threads,
-                self._log(name, number),
+                log_of(self.logs, name, number),
             )
             for number, slot in enumerate(site.slots)
         ]
-        return SupervisedFleet(launchers, self._transport(site), name, self.warn)
+        return SupervisedFleet(launchers, transport_of(site, self.config, self.weights), name, self.warn)
 
     @cached_property
     def _staging(self) -> Staging | None:
@@ -84,15 +86,18 @@ class FleetBuilder:
         plan = self.inputs.architecture.quantisation
         return Staging(self.inputs.pretrained, plan, self.dtype, self.weights)
 
-    def _log(self, name: str, number: int | str) -> Path:
-        return self.logs / f"{name.replace(' ', '-')}-{number}.log"
-
-    def _transport(self, site: Site) -> Transport | None:
-        if not site.transport:
-            return None
-        bucket_bytes, timeout_s = self.config.weights.bucket_mib * 2**20, self.config.rollout.engine_timeout_s
-        return open_transport(site.transport, self.weights, bucket_bytes, timeout_s)
-
     def _settings(self, slot: Slot, most_episodes: int) -> RolloutConfig:
         shape, room_bytes = self.inputs.architecture, self.cache_bytes[slot]
         return fit_settings(self.config.rollout, shape, self.dtype, room_bytes, most_episodes)
+
+
+def log_of(logs: Path, name: str, number: int | str) -> Path:
+    return logs / f"{name.replace(' ', '-')}-{number}.log"
+
+
+def transport_of(site: Site, config: Config, folder: Path) -> Transport | None:
+    if not site.transport:
+        return None
+    return open_transport(
+        site.transport, folder, config.weights.bucket_mib * 2**20, config.rollout.engine_timeout_s
+    )

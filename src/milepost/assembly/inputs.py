@@ -102,8 +102,13 @@ def shape_of_run(config: Config, pretrained: Pretrained, context_tokens: int, sa
 
 
 def read_datasets(
-    config: Config, files: Sequence[DataFile], demonstrations: bool = False
+    config: Config,
+    files: Sequence[DataFile],
+    demonstrations: bool = False,
+    captions: bool = False,
+    wants_images: bool = True,
 ) -> dict[DataFile, Dataset]:
+    """Unless it `wants_images`, only a column that a setting names is read as images."""
     datasets = {}
     for file in dict.fromkeys(files):
         keys = config.dataset(file.dataset).data
@@ -111,8 +116,9 @@ def read_datasets(
             file.path,
             prompt_key=keys.prompt_key,
             label_key=keys.label_key,
-            image_key=keys.image_key,
+            image_key=keys.image_key if wants_images else keys.image_key or "",
             demonstrations=demonstrations,
+            captions=captions,
         )
         if file.dataset:
             examples = [dataclasses.replace(example, dataset=file.dataset) for example in dataset.examples]

@@ -40,8 +40,8 @@ class Layout:
     evaluation: Site | None
     take_turns: bool
     cluster: Cluster | None = None
-    adapter_bytes: int = 0
-    """If there is an adapter, nothing else is sent."""
+    sent_bytes: int = 0
+    """Of an update, if that is not all that an engine holds: an adapter, or a pipeline's transformer."""
 
     @property
     def sites(self) -> list[Site]:
@@ -72,7 +72,7 @@ class Layout:
     def staging_bytes(self, weight_bytes: int) -> int:
         """What the transport takes on each rank's device, from the first update on."""
         staged_there = "cuda-ipc" if self.device.type == "cuda" else "shared-memory"
-        sent = self.adapter_bytes or weight_bytes
+        sent = self.sent_bytes or weight_bytes
         return sent // len(self.trainer) if self.rollout.transport == staged_there else 0
 
     def cache_bytes(

@@ -4,29 +4,42 @@ import gc
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from milepost.assembly.plan import Plan
-from milepost.assembly.rank_memory import rank_footprint, rank_host_bytes
+from milepost.config import TrainConfig
 from milepost.errors import InputError
+from milepost.models.shard_files import FILE_BYTES
 from milepost.runtime.disks import Disk
-from milepost.runtime.workers import LOOPBACK, Host
+from milepost.runtime.workers import LOOPBACK, Host, Slot
+from milepost.trainers.streaming.footprint import Footprint
 
 
-def check_optimizer_room(plans: Sequence[Plan]) -> None:
-    if not _settings(plans, "host", "disk"):
+class Offload(NamedTuple):
+    """Of each rank of one run."""
+
+    train: TrainConfig
+    footprint: Footprint
+
+
+def host_bytes(footprints: Sequence[Footprint]) -> int:
+    _, in_memory, on_disk = map(sum, zip(*footprints, strict=True))
+    return in_memory + min(FILE_BYTES, in_memory + on_disk)  # A checkpoint passes through a file at a time.
+
+
+def check_optimizer_room(runs: Sequence[Offload], slots: Sequence[Slot]) -> None:
+    if not _settings(runs, "host", "disk"):
         return
     gc.collect()  # An earlier run in this process may still hold its stores.
-    slots = plans[0].layout.trainer
     ranks = Counter(slot.place.address for slot in slots)
     for address, host in {slot.place.address: slot.host for slot in slots}.items():
         machine = "this machine" if address == LOOPBACK else f"the machine {address}"
-        _check_memory(plans, host, ranks[address], machine)
-        _check_disks(plans, host, ranks[address], machine)
+        _check_memory(runs, host, ranks[address], machine)
+        _check_disks(runs, host, ranks[address], machine)
 
 
-def smaller_state(plans: Sequence[Plan], on_gpu: bool) -> str:
+def smaller_state(runs: Sequence[Offload], on_gpu: bool) -> str:
     """The remedies for a full device that are left, to stand in a list of others."""
-    configs = [plan.config.train for plan in plans]
+    configs = [run.train for run in runs]
     if any(config.optimizer_state == "device" for config in configs) and on_gpu:
         return 'set train.optimizer_state to "host" or "disk", '
     if any(config.optimizer_state != "disk" for config in configs) and not on_gpu:
@@ -34,20 +47,20 @@ def smaller_state(plans: Sequence[Plan], on_gpu: bool) -> str:
     return ""
 
 
-def _settings(plans: Sequence[Plan], *places: str) -> list[str]:
+def _settings(runs: Sequence[Offload], *places: str) -> list[str]:
     """Those that send state to any of these."""
     keys = ("optimizer_state", "paused_state")
-    return [f"train.{key}" for key in keys if any(getattr(p.train, key) in places for p in plans)]
+    return [f"train.{key}" for key in keys if any(getattr(run.train, key) in places for run in runs)]
 
 
-def _check_memory(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
-    needed = ranks * rank_host_bytes([plan.outline for plan in plans])
+def _check_memory(runs: Sequence[Offload], host: Host, ranks: int, machine: str) -> None:
+    needed = ranks * host_bytes([run.footprint for run in runs])
     if needed <= (free := host.free_bytes(None)):
         return
-    held = _settings(plans, "host")
-    key = (held or _settings(plans, "disk"))[0]
+    held = _settings(runs, "host")
+    key = (held or _settings(runs, "disk"))[0]
     remedies = ["Free some memory", *(f'set {key} to "disk"' for key in held)]
-    if held and any(plan.config.train.optimizer_moments == "fp32" for plan in plans):
+    if held and any(run.train.optimizer_moments == "fp32" for run in runs):
         remedies.append('set train.optimizer_moments to "bf16"')
     raise InputError(
         f"{key}: the trainer needs {needed / 2**30:.1f} GiB of host memory, "
@@ -55,14 +68,14 @@ def _check_memory(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -
     )
 
 
-def _check_disks(plans: Sequence[Plan], host: Host, ranks: int, machine: str) -> None:
+def _check_disks(runs: Sequence[Offload], host: Host, ranks: int, machine: str) -> None:
     needed = Counter[str]()  # By mount, since adapters' folders may lie on one.
-    for plan in plans:
-        if folder := plan.train.scratch_dir:
-            _check_usable(folder, disk := host.disk_under(folder), machine, _settings([plan], "disk"))
-            needed[disk.mount] += ranks * rank_footprint([plan.outline]).disk
+    for run in runs:
+        if folder := run.train.scratch_dir:
+            _check_usable(folder, disk := host.disk_under(folder), machine, _settings([run], "disk"))
+            needed[disk.mount] += ranks * run.footprint.disk
             if needed[disk.mount] > disk.free_bytes:
-                can_shrink = plan.config.train.optimizer_moments == "fp32"
+                can_shrink = run.train.optimizer_moments == "fp32"
                 shrink = ', or set train.optimizer_moments to "bf16"' * can_shrink
                 raise InputError(
                     f"train.scratch_dir: the trainer needs {needed[disk.mount] / 2**30:.1f} GiB in "

@@ -25,9 +25,7 @@ class Outline:
 
     @property
     def train(self) -> TrainConfig:
-        """Without engines, nothing pauses."""
-        train = self.config.train
-        return train if self.config.rolls_out else train.model_copy(update={"paused_state": "device"})
+        return self.config.resolved_train
 
     @property
     def trainers(self) -> int:

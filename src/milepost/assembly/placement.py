@@ -224,7 +224,7 @@ def fit_to_model(layout: Layout, config: Config, shape: Architecture) -> Layout:
 
     Where its layout is unknown, no proof would show that, so it reads whole folders as it does at its start.
     """
-    layout = replace(layout, adapter_bytes=shape.adapter_parameters * layout.dtype.itemsize)
+    layout = replace(layout, sent_bytes=shape.adapter_parameters * layout.dtype.itemsize)
     is_unknown = config.rollout.backend == "sglang" and not isinstance(shape, DecoderArchitecture)
     if not is_unknown or not layout.rollout.transport:
         return layout

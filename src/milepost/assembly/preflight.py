@@ -11,6 +11,8 @@ from milepost.config import Config, TrainConfig, WeightsConfig
 from milepost.config.lora import LORA_LR
 from milepost.engines.sglang.entry import NO_SGLANG
 from milepost.errors import InputError
+from milepost.models.files import CONFIG
+from milepost.models.repository import PIPELINE_INDEX
 from milepost.runtime.workers import Slot
 
 _READ_BY = {"dir": ("disk", "disk-delta"), "bucket_mib": ("broadcast", "p2p")}
@@ -63,7 +65,9 @@ def check_folders(
         check_shared("run.dir", config.run.dir, [*layout.trainer, *evaluation])
         if (model := Path(config.model.path)).is_absolute():
             _check_seen(
-                "model.path", model / "config.json", [*layout.trainer, *layout.rollout.slots, *evaluation]
+                "model.path",
+                model / (PIPELINE_INDEX if config.diffusion else CONFIG),
+                [*layout.trainer, *layout.rollout.slots, *evaluation],
             )
 
 

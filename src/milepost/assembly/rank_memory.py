@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from milepost.assembly.optimizer_room import host_bytes
 from milepost.assembly.outline import Outline
-from milepost.models.shard_files import FILE_BYTES
 from milepost.trainers.streaming.footprint import Footprint
 
 
@@ -64,5 +64,4 @@ def rank_footprint(outlines: Sequence[Outline]) -> Footprint:
 
 
 def rank_host_bytes(outlines: Sequence[Outline]) -> int:
-    _, in_memory, on_disk = rank_footprint(outlines)
-    return in_memory + min(FILE_BYTES, in_memory + on_disk)  # A checkpoint passes through a file at a time.
+    return host_bytes([rank_footprint(outlines)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -16,41 +16,50 @@ from milepost.assembly.turns import Turns
 from milepost.checkpoints import Export
 from milepost.checkpoints.saver import Saver
 from milepost.engines.fleet import Fleet
-from milepost.evaluation import Evaluator
+from milepost.evaluation import Evaluator, Measure
 from milepost.models import TokenScores, Wanted
 from milepost.observe.recorder import Recorder
+from milepost.observe.text_recorder import TextRecorder
 from milepost.schedule.learner import Learner, Lesson
+from milepost.schedule.learning import L, Learning
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.stateless import Stateless
 from milepost.teachers import Faculty
 from milepost.trace import Group, Trace
-from milepost.trainers import Trainer
+from milepost.trainers import Trainable, Trainer
 
 T = TypeVar("T")
 
 
+class Sampling(NamedTuple):
+    """Where batches come from, and what measures the model. Without rollout, there are no engines."""
+
+    fleet: Fleet
+    evaluation_fleet: Fleet | None
+    scheduler: Scheduler[Any] | Stateless
+    measure: Measure | None
+
+
 @dataclass(frozen=True)
-class Run:
+class Run(Generic[L]):
     adapter: str
     """Its name in `[adapters]`, or else empty."""
     first_step: int
     last_step: int
     fleet: Fleet
     evaluation_fleet: Fleet | None
-    scheduler: Scheduler | Stateless
-    prompts: Prompts
+    scheduler: Scheduler[Any] | Stateless
     device: torch.device
     """This process's."""
-    trainer: Trainer
+    trainer: Trainable
     turns: Turns | None
     """If the engines' caches and the trainers use the same memory."""
     evaluates_on_fleet: bool
-    faculty: Faculty | None
-    learner: Learner
+    learner: Learning[L]
     trainer_thread: Executor
     evaluator: Evaluator | None
     saver: Saver
-    recorder: Recorder
+    recorder: Recorder[L]
     export: Export
     describe: Callable[[], str]
 
@@ -82,19 +91,9 @@ class Run:
 
     async def consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
         """It changes no state, so a run that loses a teacher can still save its last step."""
-        if not self.faculty:
-            return {}
+        return {}
 
-        async def student(traces: Sequence[Trace], wanted: Wanted) -> TokenScores:
-            return await self.on_trainer_thread(lambda: self.trainer.forward(traces, wanted=wanted))
-
-        with self.recorder.timing("teacher"):
-            episodes = [episode for group in groups for episode in self.learner.algorithm.trained(group)]
-            taught = await self.faculty.inputs(episodes, student)
-        self.recorder.progress.phase("train")
-        return taught
-
-    async def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns], version: int) -> Lesson:
+    async def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns], version: int) -> L:
         return await self.on_trainer_thread(lambda: self.learner.learn(groups, taught, version))
 
     async def update_engines(self, version: int) -> None:
@@ -111,3 +110,25 @@ class Run:
     async def on_trainer_thread(self, work: Callable[[], T]) -> T:
         """So that rollout goes on meanwhile."""
         return await asyncio.wrap_future(self.trainer_thread.submit(work))
+
+
+@dataclass(frozen=True)
+class TextRun(Run[Lesson]):
+    trainer: Trainer
+    learner: Learner
+    recorder: TextRecorder
+    prompts: Prompts
+    faculty: Faculty | None
+
+    async def consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
+        if not self.faculty:
+            return {}
+
+        async def student(traces: Sequence[Trace], wanted: Wanted) -> TokenScores:
+            return await self.on_trainer_thread(lambda: self.trainer.forward(traces, wanted=wanted))
+
+        with self.recorder.timing("teacher"):
+            episodes = [episode for group in groups for episode in self.learner.algorithm.trained(group)]
+            taught = await self.faculty.inputs(episodes, student)
+        self.recorder.progress.phase("train")
+        return taught

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from milepost.assembly.caches import engine_weight_bytes
-from milepost.assembly.optimizer_room import check_optimizer_room, smaller_state
+from milepost.assembly.optimizer_room import Offload, check_optimizer_room, smaller_state
 from milepost.assembly.plan import Plan
-from milepost.assembly.rank_memory import rank_state
+from milepost.assembly.rank_memory import rank_footprint, rank_state
 from milepost.checkpoints.fingerprints import model_fingerprint
 from milepost.config import Config
 from milepost.errors import InputError
@@ -36,6 +36,7 @@ def check_trainers(plans: Sequence[Plan]) -> None:
     frozen = frozen_parameters(inputs.architecture, config.train)
     outlines, on_gpu = [plan.outline for plan in plans], layout.device.type == "cuda"
     rank_bytes = max(rank_state(outlines, stage).total for stage in range(config.train.pipeline_ranks))
+    offloads = [Offload(plan.train, rank_footprint([plan.outline])) for plan in plans]
     can_freeze = inputs.architecture.mixture and not frozen
     for place, slot in {slot.place: slot for slot in layout.trainer}.items():
         needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(
@@ -45,12 +46,12 @@ def check_trainers(plans: Sequence[Plan]) -> None:
             raise InputError(
                 f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and "
                 f"optimizer, engines included, and {place} has {free / 2**30:.1f} GiB free. Free some "
-                f"memory, {smaller_state(plans, on_gpu)}raise train.ranks, "
+                f"memory, {smaller_state(offloads, on_gpu)}raise train.ranks, "
                 f"{'set train.freeze_experts, ' if can_freeze else ''}"
                 f"{'' if config.lora else 'add [lora], '}"
                 "or choose a smaller model or fewer engines."
             )
-    check_optimizer_room(plans)
+    check_optimizer_room(offloads, layout.trainer)
 
 
 def check_training(shape: Architecture, config: Config) -> None:

@@ -4,68 +4,53 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple, TypeVar
 
 from milepost import hardware
 from milepost.assembly.adapters import check_sharing, share_engine
 from milepost.assembly.caches import cache_room
 from milepost.assembly.description import describe_run
-from milepost.assembly.evaluation import build_measure, build_sets
+from milepost.assembly.evaluation import build_evaluator, build_measure, build_sets
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs
-from milepost.assembly.plan import WORKBENCH, Plan, plan_runs
+from milepost.assembly.opening import WORKBENCH
+from milepost.assembly.plan import Plan, plan_runs
 from milepost.assembly.prompts import Prompts
 from milepost.assembly.replay import NoFleet
-from milepost.assembly.run import Run
+from milepost.assembly.run import Sampling, TextRun
+from milepost.assembly.schedule import build_scheduler, order_of
 from milepost.assembly.trainers import Trainers, check_trainers, load_trainers
 from milepost.assembly.turns import Turns
 from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Part, Saver
-from milepost.config import Config, DataFile
-from milepost.data import Order
+from milepost.config import Config
 from milepost.engines.fleet import Fleet
-from milepost.evaluation import Evaluator, External, HeldOutLoss, Measure, Report, Snapshots
+from milepost.evaluation import External, HeldOutLoss, Measure, Snapshots
+from milepost.evaluation.on_trainer import token_losses
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
 from milepost.observe import RunFolder
-from milepost.observe.recorder import Recorder
+from milepost.observe.text_recorder import TextRecorder
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.critic import Critic
 from milepost.schedule.demonstrations import Demonstrations
 from milepost.schedule.learner import Learner
-from milepost.schedule.ledger import Ledger
-from milepost.schedule.refusals import Refusals
-from milepost.schedule.rollout import Rollout, Rollouts
 from milepost.schedule.scheduler import Scheduler
-from milepost.schedule.stateless import Stateless
-from milepost.tasks import RewardHealth
+from milepost.schedule.text_rollout import TextRollout
+from milepost.sessions.prompts import Prompt
 from milepost.teachers import Faculty
 from milepost.trainers import DeviceTrainer, Trainer
 from milepost.trainers.backends import backend_of
 
-T = TypeVar("T")
-_LEAST_WATCHED_GROUPS = 8
-"""A rare dataset's reward is not given up on for one bad prompt."""
-
 
 @contextmanager
-def assemble(configs: Mapping[str, Config], is_workbench: bool = False) -> Iterator[list[Run]]:
+def assemble_text(configs: Mapping[str, Config], is_workbench: bool = False) -> Iterator[list[TextRun]]:
     """Those that are not finished. Several are adapters, and take turns on one trainer's thread."""
     with ExitStack() as stack:
         plans = list(plan_runs(configs, stack, is_workbench))
         yield _build_all(plans, stack) if plans else []
 
 
-class _Sampling(NamedTuple):
-    """Where batches come from, and what measures the model. Without rollout, there are no engines."""
-
-    fleet: Fleet
-    evaluation_fleet: Fleet | None
-    scheduler: Scheduler | Stateless
-    measure: Measure | None
-
-
-def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[Run]:
+def _build_all(plans: Sequence[Plan], stack: ExitStack) -> list[TextRun]:
     layout, shares = plans[0].layout, len(plans) > 1
     if shares:
         check_sharing(plans[0].inputs.architecture)
@@ -98,7 +83,7 @@ def _build(
     shared: Fleet | None,
     threads: int,
     model_fingerprint: str,
-) -> Run:
+) -> TextRun:
     config, start, folder, progress, inputs = plan.config, plan.start, plan.folder, plan.progress, plan.inputs
     trainer, critic = trainers
     lenders = [own for own in trainers if own] if plan.layout.take_turns and config.rolls_out else []
@@ -106,7 +91,7 @@ def _build(
         folder.snapshots, partial(trainer.snapshot, whole_state=False, copy=True), inputs.export
     )
     if plan.replay:
-        sampling = _Sampling(NoFleet(), None, plan.replay, None)
+        sampling = Sampling(NoFleet(), None, plan.replay, None)
     elif config.is_supervised:
         sampling = _supervision(config, inputs, trainer, thread, snapshots, folder)
     else:
@@ -118,16 +103,12 @@ def _build(
     learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, is_exact)
 
     folder.begin(config, start.step)
-    evaluator = None
-    if config.eval and sampling.measure:
-        report = Report(folder.write_eval, progress, folder.read_evals())
-        evaluator = Evaluator(sampling.measure, config.eval, config.run.steps, report)
     fingerprints = {**plan.fingerprints, "model.path": model_fingerprint}
     checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn, critic)
     parts: dict[str, Part] = {"scheduler": sampling.scheduler, "learner": learner}
     if plan.is_workbench:  # Which is all that tells its checkpoints from the loop's.
         parts = {WORKBENCH: learner}
-    return Run(
+    return TextRun(
         adapter=plan.adapter,
         first_step=start.step + 1,
         last_step=config.run.steps,
@@ -142,9 +123,9 @@ def _build(
         faculty=faculty,
         learner=learner,
         trainer_thread=thread,
-        evaluator=evaluator,
+        evaluator=build_evaluator(plan, sampling.measure),
         saver=Saver(checkpointer, parts, start, progress),
-        recorder=Recorder(folder, progress, sampling.fleet, is_exact, config.is_supervised),
+        recorder=TextRecorder(folder, progress, sampling.fleet, is_exact, config.is_supervised),
         export=inputs.export,
         describe=partial(describe_run, plan, sampling.fleet, trainer),
     )
@@ -173,28 +154,30 @@ def _supervision(
     thread: Executor,
     snapshots: Snapshots,
     folder: RunFolder,
-) -> _Sampling:
+) -> Sampling:
     episodes = inputs.demonstrations
     measure: Measure | None = None
     if config.eval and config.eval.mode == "external":
         measure = External(config.eval, snapshots, folder.logs)
     elif config.eval:
         measure = HeldOutLoss(
-            {name: episodes[file] for name, file in config.held_out_files.items()}, trainer, thread
+            {name: episodes[file] for name, file in config.held_out_files.items()},
+            partial(token_losses, trainer),
+            thread,
         )
-    source = Demonstrations(_order(config, episodes), config.rollout.prompts_per_step)
-    return _Sampling(NoFleet(), None, source, measure)
+    source = Demonstrations(order_of(config, episodes), config.rollout.prompts_per_step)
+    return Sampling(NoFleet(), None, source, measure)
 
 
 def _build_sampling(
     plan: Plan, fleet: Fleet, evaluation_fleet: Fleet | None, faculty: Faculty | None, snapshots: Snapshots
-) -> _Sampling:
+) -> Sampling:
     config, scheduler, measure = plan.config, _build_scheduler(plan, fleet), None
     if config.eval:
         engines = evaluation_fleet or fleet
         sets = build_sets(config, plan.inputs, engines, plan.tasks, faculty)
         measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
-    return _Sampling(fleet, evaluation_fleet, scheduler, measure)
+    return Sampling(fleet, evaluation_fleet, scheduler, measure)
 
 
 def _build_fleets(
@@ -228,29 +211,11 @@ def _build_fleets(
     return fleet, builder.build(site, "evaluation engine", outline.episodes_at(site))
 
 
-def _build_scheduler(plan: Plan, fleet: Fleet) -> Scheduler:
-    config, groups, samples = (
-        plan.config,
-        plan.config.rollout.prompts_per_step,
-        plan.config.rollout.samples_per_prompt,
-    )
-    rollouts, health = {}, {}
-    for name, _ in config.training_files:
-        rollouts[name] = Rollout(
-            fleet, plan.tasks[name], plan.inputs.policies[name], samples, config.run.seed
-        )
-        watched = max(round(groups * config.share_of(name)), min(groups, _LEAST_WATCHED_GROUPS))
-        health[name] = RewardHealth(watched * samples)
-    return Scheduler(
-        Ledger(config.schedule, plan.buffer, groups, config.run.steps),
-        Rollouts(rollouts),
-        _order(config, plan.inputs.prompts).at,
-        Refusals(config.schedule.max_refused_groups),
-        health,
-    )
-
-
-def _order(config: Config, rows: Mapping[DataFile, Sequence[T]]) -> Order[T]:
-    files = sorted(config.training_files)  # So that the tables' order in a config decides nothing.
-    weights = [config.dataset(file.dataset).weight for file in files]
-    return Order([rows[file] for file in files], weights, config.run.seed)
+def _build_scheduler(plan: Plan, fleet: Fleet) -> Scheduler[Prompt]:
+    config, policies = plan.config, plan.inputs.policies
+    samples, seed = config.rollout.samples_per_prompt, config.run.seed
+    rollouts = {
+        name: TextRollout(fleet, plan.tasks[name], samples, seed, held_out=False, policy=policies[name])
+        for name, _ in config.training_files
+    }
+    return build_scheduler(config, plan.buffer, rollouts, plan.inputs.prompts)

@@ -9,7 +9,7 @@ from typing import Self
 
 from milepost.engines.fleet import EmbeddedFleet, Fleet
 from milepost.errors import RunError
-from milepost.trainers import Trainer
+from milepost.trainers import Trainable
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Turns:
     """Enter it before the fleet. It begins with the engines' turn, and ends with the trainers'."""
 
     fleet: Fleet
-    trainers: Sequence[Trainer]
+    trainers: Sequence[Trainable]
     thread: Executor
 
     async def __aenter__(self) -> Self:
@@ -42,6 +42,6 @@ class Turns:
     async def make_room_to_receive(self) -> None:
         await self._on_trainers(lambda trainer: trainer.release_memory())
 
-    async def _on_trainers(self, work: Callable[[Trainer], None]) -> None:
+    async def _on_trainers(self, work: Callable[[Trainable], None]) -> None:
         for trainer in self.trainers:
             await asyncio.wrap_future(self.thread.submit(work, trainer))

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
-from milepost.assembly.run import Run
+from milepost.assembly.run import TextRun
 from milepost.config import AlgorithmConfig, Config, ScheduleConfig
 from milepost.errors import InputError
 from milepost.hardware import explaining_out_of_memory, make_current
@@ -25,6 +25,7 @@ def for_own_loop(config: Config) -> Config:
         f'algorithm.name "{config.algorithm.name}"': not config.needs_reward,
         'algorithm.kl_coef with "k1"': config.algorithm.kl_coef
         and config.algorithm.recipe.kl_estimator == "k1",
+        "[diffusion]": config.diffusion,
         "rollout.replay": config.rollout.replay,
         "rollout.take_turns": config.rollout.take_turns,
     }
@@ -72,7 +73,7 @@ def _raising_on_termination() -> Iterator[None]:
 class BackgroundRun:
     """Keeps a run started on an event loop of its own, so that engines are watched between calls too."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TextRun) -> None:
         self._run, self._running, self._turn = run, AsyncExitStack(), asyncio.Lock()
 
     def __enter__(self) -> Self:

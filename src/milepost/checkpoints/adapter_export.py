@@ -106,7 +106,11 @@ def _merge(
     folder: Path,
 ) -> None:
     base.write_description(as_list(json.loads(generation).get("eos_token_id")), dtype, folder)
-    if (rounding := write_merged(base, shape, factors, dtype, folder)) > _NOTABLE_ROUNDING:
+    warn_of_rounding(write_merged(base, shape, factors, dtype, folder), warn)
+
+
+def warn_of_rounding(rounding: float, warn: Callable[[str], None]) -> None:
+    if rounding > _NOTABLE_ROUNDING:
         warn(
             f"Rounding the merged weights changed them by {rounding:.0%} of what was learnt. To keep "
             "that, use the adapter as it is, or merge in fp32 and load the model in fp32."

@@ -50,13 +50,21 @@ _MAY_CHANGE = (
     "train.recompute_activations",
     "train.share_prefixes",
     "distill.timeout_s",
+    "diffusion.samples_per_pass",
+    "diffusion.eval_steps",
     "weights.*",
     "sglang.*",
     "cluster.*",
     "checkpoint.*",
     "eval.*",
 )
-_DECIDE_SCORES = ("eval.temperature", "eval.pass_reward", "eval.function", "eval.command")
+_DECIDE_SCORES = (
+    "eval.temperature",
+    "eval.pass_reward",
+    "eval.function",
+    "eval.command",
+    "diffusion.eval_steps",
+)
 _CODE_THAT_MAY_MOVE = (
     "task.reward",
     "task.group_reward",
@@ -100,7 +108,7 @@ def changes_to_scores(saved: Mapping[str, Any], config: Config) -> list[str]:
     before, now = flatten(saved), flatten(config.model_dump(mode="json"))
     if "eval.data" not in before.keys() & now.keys():
         return []
-    keys = [key for key in _DECIDE_SCORES if before.get(key, now[key]) != now[key]]
+    keys = [key for key in _DECIDE_SCORES if key in now and before.get(key, now[key]) != now[key]]
     same_files = all(now["eval.data"].get(name, path) == path for name, path in before["eval.data"].items())
     return keys if same_files else [*keys, "eval.data"]
 

@@ -12,7 +12,7 @@ from milepost.config import Config
 from milepost.observe import RunFolder
 from milepost.observe.steps import list_steps, step_name
 from milepost.runtime import atomic
-from milepost.trainers import Trainer
+from milepost.trainers import Trainable
 
 
 class Checkpointer:
@@ -22,11 +22,11 @@ class Checkpointer:
         self,
         folder: RunFolder,
         config: Config,
-        trainer: Trainer,
+        trainer: Trainable,
         export: Export,
         fingerprints: Mapping[str, str],
         warn: Callable[[str], None],
-        critic: Trainer | None = None,
+        critic: Trainable | None = None,
     ) -> None:
         self._folder, self._config, self._trainer, self._critic = folder, config, trainer, critic
         self._export, self._fingerprints, self._warn = export, dict(fingerprints), warn
@@ -102,7 +102,7 @@ class Checkpointer:
         self._loop.call_soon_threadsafe(self._warn, message)
 
 
-def _hold(trainer: Trainer) -> tuple[HeldState, bool]:
+def _hold(trainer: Trainable) -> tuple[HeldState, bool]:
     """With whether it is a copy."""
     copy = trainer.can_copy_state()
     return HeldState(trainer.position(), trainer.snapshot(whole_state=True, copy=copy)), copy

@@ -13,10 +13,12 @@ from torch import Tensor
 from milepost.checkpoints.adapter_export import SavedAdapter, merge_folder
 from milepost.checkpoints.checkpoint import Checkpoint, newest_intact
 from milepost.checkpoints.packed_export import Precisions, SavedPacked
+from milepost.checkpoints.pipeline_export import SavedPipeline
 from milepost.errors import InputError
 from milepost.models.description import Description
 from milepost.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles
 from milepost.models.lora.peft import holds_adapter
+from milepost.models.repository import PIPELINE_INDEX
 from milepost.models.shard_files import write_weights
 from milepost.observe.ownership import read_marker
 from milepost.observe.run_folder import CHECKPOINTS, writing
@@ -48,7 +50,7 @@ class _SavedModel(NamedTuple):
 
 class _Opened(NamedTuple):
     step: int
-    saved: _SavedModel | SavedAdapter | SavedPacked
+    saved: _SavedModel | SavedAdapter | SavedPacked | SavedPipeline
     newer_damage: list[str]
 
 
@@ -87,7 +89,9 @@ def export_run(
         partial(saved.write, warn) if isinstance(saved, SavedPacked) else saved.write
     )
     if merge_as:
-        if not isinstance(saved, SavedAdapter):
+        if not isinstance(saved, SavedAdapter) and not (
+            isinstance(saved, SavedPipeline) and saved.is_adapter
+        ):
             raise InputError(f"The run {run_dir} trained a whole model, so there is no adapter to --merge.")
         write = partial(saved.merge, merge_as, trusts_code, warn)
     return _write(write, opened.step, out)
@@ -108,7 +112,9 @@ def _filling(out: Path) -> Iterator[Path]:
         yield folder
     if staged != out:
         # Without its config, no reader takes the folder for a whole model.
-        for path in sorted(staged.iterdir(), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG)):
+        for path in sorted(
+            staged.iterdir(), key=lambda path: path.name in (CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX)
+        ):
             path.rename(out / path.name)
         staged.rmdir()
 
@@ -144,5 +150,7 @@ def _open(paths: dict[int, Path], precisions: Precisions | None) -> _Opened:
         raise InputError("\n  ".join(["There is nothing intact to export.", *damage]))
     if precisions:
         return _Opened(checkpoint.manifest.step, SavedPacked.of(precisions, checkpoint), damage)
+    if checkpoint.manifest.config.get("diffusion"):
+        return _Opened(checkpoint.manifest.step, SavedPipeline.of(checkpoint), damage)
     kind = SavedAdapter if holds_adapter(checkpoint.path) else _SavedModel
     return _Opened(checkpoint.manifest.step, kind.of(checkpoint), damage)

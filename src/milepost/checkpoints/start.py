@@ -11,7 +11,7 @@ from milepost.config.file import read_settings
 from milepost.errors import InputError
 from milepost.observe import RunFolder
 from milepost.observe.steps import list_steps
-from milepost.trainers import Trainer
+from milepost.trainers import Trainable
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Start:
                 "or set run.dir to a new folder."
             )
 
-    def restore(self, trainer: Trainer, critic: Trainer | None = None) -> None:
+    def restore(self, trainer: Trainable, critic: Trainable | None = None) -> None:
         if not self._checkpoint:
             return
         trainer.restore(saved := self._checkpoint.saved_state())

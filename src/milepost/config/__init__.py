@@ -1,6 +1,7 @@
 """A TOML file and overrides, as typed settings."""
 
 from milepost.config.algorithm import AlgorithmConfig
+from milepost.config.diffusion import DiffusionConfig
 from milepost.config.load import load_config, load_runs
 from milepost.config.lora import LoraConfig
 from milepost.config.sections import (
@@ -29,6 +30,7 @@ __all__ = [
     "Config",
     "DataConfig",
     "DataFile",
+    "DiffusionConfig",
     "EvalConfig",
     "LoraConfig",
     "ModelConfig",

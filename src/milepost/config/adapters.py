@@ -49,6 +49,8 @@ def table_problems(adapters: Any, has_lora: bool) -> Iterator[str]:
 
 
 def placement_problems(configs: Mapping[str, Config]) -> Iterator[str]:
+    if any(config.diffusion for config in configs.values()):
+        yield "[adapters] is for language models. Give each of a diffusion model's a run of its own."
     apart = set()
     for config in configs.values():
         for key in _OF_ONE_PROCESS:

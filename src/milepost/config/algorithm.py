@@ -38,6 +38,8 @@ _NAMED: dict[str, dict[str, Any]] = {
     "ppo": {"advantage": "gae", "clip_high": 0.2, "kl_estimator": "k1"},
     "distill": {"advantage": "none"},
     "sft": {"advantage": "uniform", "loss": "likelihood", "correction": "none"},
+    "flow_grpo": {"clip_low": 1e-4, "clip_high": 1e-4},
+    "nft": {},
 }
 _CLIPS: dict[str, dict[str, Any]] = {
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4},
@@ -49,7 +51,18 @@ _CLIPS: dict[str, dict[str, Any]] = {
 class AlgorithmConfig(Section):
     # What the name decides stays None, even in a run's saved config, so that another name still decides it.
     name: Literal[
-        "grpo", "dapo", "dr_grpo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "distill", "sft"
+        "grpo",
+        "dapo",
+        "dr_grpo",
+        "rloo",
+        "reinforce++",
+        "gspo",
+        "cispo",
+        "ppo",
+        "distill",
+        "sft",
+        "flow_grpo",
+        "nft",
     ] = "grpo"
     """The [algorithm](algorithms.md), which decides each setting here that is unset."""
     advantage: Name | None = None

@@ -35,6 +35,8 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def _model(name: str, folder: Path) -> str:
+    if ".py:" in name:
+        return _code(name, folder)
     path = _absolute(name, folder)
     cannot_be_hub_name = name.startswith((".", "~"))
     return path if cannot_be_hub_name or os.path.isdir(path) else name

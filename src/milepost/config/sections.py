@@ -38,7 +38,7 @@ class RunConfig(Section):
 
 class ModelConfig(Section):
     path: Name
-    """A Hugging Face folder or hub name."""
+    """A Hugging Face folder or hub name. With `[diffusion]`, also `file.py:function` that returns one."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU when there is one."""
     precision: Literal["auto", "bf16", "fp32", LowPrecision] = "auto"
@@ -83,7 +83,7 @@ class DataConfig(Section):
 
 class TaskConfig(Section):
     reward: Name | None = None
-    """`math`, `file.py:function` or `package.module:function`. It scores what an agent leaves unscored."""
+    """`math`, `jpeg`, `pickscore`, `file.py:function` or `module:function`, for what no agent has scored."""
     group_reward: Name | None = None
     """A function that sees all the episodes of a group, and returns a reward for each."""
     agent: Name | None = None
@@ -257,7 +257,7 @@ class TrainConfig(Section):
     rank_timeout_s: float = Field(default=120.0, gt=0)
     """When a rank answers no health check for this long, training restarts from the last checkpoint."""
     lr: float = Field(default=1e-6, gt=0)
-    """AdamW's learning rate after warm-up. With `[lora]`, the default is 1e-5."""
+    """AdamW's rate after warm-up. With `[lora]` or `[diffusion]` the default is 1e-5, and with both 3e-4."""
     warmup_steps: int = Field(default=10, ge=0)
     """Steps over which the learning rate rises linearly."""
     lr_schedule: Literal["constant", "linear"] = "constant"
@@ -384,11 +384,6 @@ class EvalConfig(Section):
                 raise ValueError("eval.command must hold {folder}, where the model's folder goes")
         elif not self.data and not (self.function or self.command):
             raise ValueError('eval.data is missing. Add data = "..." under [eval]')
-        elif self.samples_per_prompt > 1 and not self.temperature:
-            raise ValueError(
-                "eval.samples_per_prompt is above 1, but at eval.temperature 0 all samples are equal. "
-                "Set a temperature, such as 0.6"
-            )
         for name, modes in _EVAL_MODES_OF.items():
             default = EvalConfig.model_fields[name].get_default(call_default_factory=True)
             if self.mode not in modes and getattr(self, name) != default:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import model_validator
 
 from milepost.config.algorithm import AlgorithmConfig
+from milepost.config.diffusion import FLOW_ALGORITHMS, FLOW_LORA_LR, FLOW_LR, DiffusionConfig, idle_settings
 from milepost.config.distill import DEFAULT_TEACHER, DistillConfig
 from milepost.config.lora import LORA_LR, LoraConfig
 from milepost.config.sections import (
@@ -46,6 +47,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     lora: LoraConfig | None = None
     distill: DistillConfig | None = None
+    diffusion: DiffusionConfig | None = None
     weights: WeightsConfig = WeightsConfig()
     sglang: SglangConfig = SglangConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -92,6 +94,11 @@ class Config(Section):
         return not self.is_supervised and not self.rollout.replay
 
     @property
+    def resolved_train(self) -> TrainConfig:
+        """Without engines, nothing pauses."""
+        return self.train if self.rolls_out else self.train.model_copy(update={"paused_state": "device"})
+
+    @property
     def critic_training(self) -> TrainConfig:
         return self.train.model_copy(update={"lr": self.algorithm.critic_lr or 5 * self.train.lr})
 
@@ -106,11 +113,68 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _an_adapter_learns_faster(cls, sections: Any) -> Any:
-        has_adapter = isinstance(sections, dict) and sections.get("lora") is not None
-        if has_adapter and isinstance(train := sections.get("train", {}), dict):
-            return sections | {"train": {"lr": LORA_LR} | train}
-        return sections
+    def _defaults_follow_the_kind_of_run(cls, sections: Any) -> Any:
+        if not isinstance(sections, dict):
+            return sections
+        algorithm, has_adapter = sections.get("algorithm"), sections.get("lora") is not None
+        if isinstance(algorithm, dict) and algorithm.get("name") in FLOW_ALGORITHMS:
+            sections = sections | {"diffusion": {} if (own := sections.get("diffusion")) is None else own}
+        defaults: dict[str, dict[str, Any]] = {"train": {"lr": LORA_LR}} if has_adapter else {}
+        if sections.get("diffusion") is not None:
+            lr = FLOW_LORA_LR if has_adapter else FLOW_LR
+            defaults = {"train": {"lr": lr}, "algorithm": {"name": FLOW_ALGORITHMS[0]}}
+        tables = {name: sections.get(name, {}) for name in defaults}
+        return sections | {
+            name: defaults[name] | own for name, own in tables.items() if isinstance(own, dict)
+        }
+
+    @model_validator(mode="after")
+    def _settings_suit_a_diffusion_model(self) -> Self:
+        if not self.diffusion:
+            return self
+        if (name := self.algorithm.name) not in (*FLOW_ALGORITHMS, "sft"):
+            raise ValueError(
+                f'algorithm.name is "{name}". With [diffusion], give "flow_grpo", "nft" or "sft"'
+            )
+        tables = [dict(self), *(dict(own) for own in (self.datasets or {}).values())]
+        if idle := list(dict.fromkeys(key for table in tables for key in idle_settings(name, table))):
+            verb, pronoun = ("has", "it") if len(idle) == 1 else ("have", "them")
+            raise ValueError(
+                f'{" and ".join(idle)} {verb} no effect on a diffusion model under "{name}". Remove {pronoun}'
+            )
+        if self.model.is_quantised:
+            raise ValueError('model.precision must be "bf16", "fp32" or "auto" for a diffusion model')
+        if self.diffusion.negative_prompt and self.diffusion.guidance_under(name) == 1:
+            raise ValueError("diffusion.negative_prompt has no effect unless diffusion.guidance is above 1")
+        if self.algorithm.advantage in ("reinforce++", "gae"):
+            raise ValueError('algorithm.advantage must be "grpo", "rloo" or your own for a diffusion model')
+        if self.algorithm.loss and not self.algorithm.own("loss"):
+            raise ValueError('algorithm.loss must be "file.py:function" for a diffusion model, or left out')
+        return self
+
+    @model_validator(mode="after")
+    def _built_in_rewards_suit_the_model(self) -> Self:
+        unfit = ("math",) if self.diffusion else ("jpeg", "pickscore")
+        for task in (self.task, *self.training_tasks):
+            for reward in (task.reward, task.group_reward):
+                if reward in unfit:
+                    kind, remedy = (
+                        ("text", "Choose another") if self.diffusion else ("images", "Add [diffusion]")
+                    )
+                    raise ValueError(
+                        f'the reward "{reward}" scores {kind}, and this run makes none. {remedy}'
+                    )
+        return self
+
+    @model_validator(mode="after")
+    def _evaluated_samples_differ(self) -> Self:
+        held_out = self.eval
+        if held_out and held_out.samples_per_prompt > 1 and not held_out.temperature and not self.diffusion:
+            raise ValueError(
+                "eval.samples_per_prompt is above 1, but at eval.temperature 0 all samples are equal. "
+                "Set a temperature, such as 0.6"
+            )
+        return self
 
     @model_validator(mode="after")
     def _one_thing_says_what_is_trained(self) -> Self:
@@ -177,7 +241,9 @@ class Config(Section):
         if compares and self.rollout.samples_per_prompt < 2:
             raise ValueError(
                 "rollout.samples_per_prompt is 1, but this run compares a prompt's samples, and one has "
-                'nothing to be compared with. Raise it, or set algorithm.name to "reinforce++"'
+                "nothing to be compared with. Raise it"
+                + ', or set algorithm.name to "reinforce++"'
+                * (not self.diffusion)
             )
         return self
 

@@ -19,6 +19,7 @@ PROMPT_NAMES: Ranking = (
     ("instruction", "input"),
     ("text",),
 )
+CAPTION_NAMES: Ranking = (("prompt",), ("caption", "text"), ("description",), ("messages",))
 LABEL_NAMES: Ranking = (
     ("reward_model.ground_truth",),
     ("ground_truth", "final_answer", "expected_answer", "correct_answer"),

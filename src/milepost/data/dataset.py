@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from milepost.data.columns import PROMPT_NAMES, Columns
+from milepost.data.columns import CAPTION_NAMES, IMAGE_NAMES, PROMPT_NAMES, Columns
 from milepost.data.demonstrations import as_conversations
 from milepost.data.formats import read_rows
 from milepost.data.images import (
@@ -44,13 +44,17 @@ def read_examples(
     label_key: str | None = None,
     image_key: str | None = None,
     demonstrations: bool = False,
+    captions: bool = False,
 ) -> Dataset:
     """Read a file of any supported format. The result holds at least one example.
 
     Of `demonstrations`, the last replies are in each example's `reference_reply`, whichever column held them.
+    `captions` are a diffusion model's prompts, which come in some further forms.
     """
     try:
-        rows = read_rows(path, header_names=_header_names(prompt_key))
+        rows = read_rows(path, _header_names(prompt_key, captions), takes_lines=captions)
+        if captions:
+            prompt_key, image_key = _caption_keys(Columns(rows), prompt_key, label_key, image_key)
         if demonstrations:
             rows, prompt_key, completion_key = as_conversations(rows, prompt_key, label_key)
             dataset = replace(
@@ -68,9 +72,18 @@ def read_examples(
     return dataset
 
 
-def _header_names(prompt_key: str | None) -> set[str]:
+def _caption_keys(
+    columns: Columns, prompt_key: str | None, label_key: str | None, image_key: str | None
+) -> tuple[str, str | None]:
+    """`file_name` is what Hugging Face's image folders call the images' column."""
+    if image_key is None and not any(columns.find(name) for rank in IMAGE_NAMES for name in rank):
+        image_key = columns.find("file_name")
+    return columns.prompt_key(prompt_key, label_key=label_key, ranking=CAPTION_NAMES), image_key
+
+
+def _header_names(prompt_key: str | None, captions: bool) -> set[str]:
     if prompt_key is None:
-        return {name for rank in PROMPT_NAMES for name in rank}
+        return {name for rank in (CAPTION_NAMES if captions else PROMPT_NAMES) for name in rank}
     return {fold(prompt_key), fold(prompt_key).partition(".")[0]}
 
 

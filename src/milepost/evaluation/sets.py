@@ -33,12 +33,11 @@ async def measure_sets(
 
 def _check_version(episodes: Sequence[Episode], version: int) -> None:
     for episode in episodes:
-        for _, sampled in episode.trace.sampled_spans():
-            if others := {*sampled.versions.tolist(), *sampled.context_versions.tolist()} - {version}:
-                raise NotMeasured(
-                    f"Episode {episode.id} was computed with the weights of step {min(others)}, "
-                    f"so its score is not that of step {version}."
-                )
+        if others := episode.versions() - {version}:
+            raise NotMeasured(
+                f"Episode {episode.id} was computed with the weights of step {min(others)}, "
+                f"so its score is not that of step {version}."
+            )
 
 
 def _check_any_scored(episodes: Sequence[Episode]) -> None:

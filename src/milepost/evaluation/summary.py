@@ -29,7 +29,7 @@ def describe_result(
     passes = [key for key, value in row.items() if re.fullmatch(r"pass@\d+", key) and value is not None]
     if key == "reward" and "teacher_kl" in row:
         lines.append(f"  teacher_kl {_amount(row, 'teacher_kl')}")
-    if key == "reward" and len(passes) > 1:
+    if key == "reward" and len(passes) > 1 and any(row[key] for key in passes):
         show = _share if result.episodes else _amount  # A user's numbers may be percentages already.
         lines.append("  " + ", ".join(f"{key} {show(row, key)}" for key in passes))
     if failures := [episode.score.failure for episode in result.episodes if episode.score.failure]:
@@ -89,11 +89,9 @@ def _samples(result: Measured) -> list[Episode]:
 def _describe_episode(episode: Episode) -> str:
     messages, reward = episode.example.messages, episode.score.reward
     question = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-    return (
-        f"  prompt: {_excerpt(text_of(question.get('content')))}\n"
-        f"   reply: {_excerpt(episode.text)}\n"
-        f"  reward: {'unscored' if reward is None else f'{reward:g}'}"
-    )
+    lines = [f"  prompt: {_excerpt(text_of(question.get('content')))}"]
+    lines += [f"   reply: {_excerpt(episode.text)}"] * bool(episode.text or episode.turns)
+    return "\n".join([*lines, f"  reward: {'unscored' if reward is None else f'{reward:g}'}"])
 
 
 def _excerpt(text: str) -> str:

@@ -8,7 +8,8 @@ import numpy as np
 
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import Episode, Limit, Score, Usage, all_equal
+from milepost.trace import Episode, Floats, Limit, Score, Usage, all_equal
+from milepost.trainers import Update
 from milepost.trainers.routing import total_of
 
 Metrics = dict[str, float | int | None]
@@ -18,13 +19,12 @@ _OF_ROLLOUT = ("reward/", "correction/", "logprob_drift/", "staleness/", "queue/
 def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     """`version` is that of the weights which the trainer held when the step began."""
     episodes = [episode for group in batch.groups for episode in group.episodes]
-    return {
-        **_rewards(batch, episodes),
-        **_datasets(batch),
-        **training_metrics(version, lesson),
-        **_schedule(version, batch),
-        **_rollout(episodes),
-    }
+    return batch_metrics(version, batch, training_metrics(version, lesson)) | _rollout(episodes)
+
+
+def batch_metrics(version: int, batch: Batch, of_training: Metrics) -> Metrics:
+    """Of any kind of model."""
+    return {**_rewards(batch), **_datasets(batch), **of_training, **_schedule(version, batch)}
 
 
 def training_metrics(version: int, lesson: Lesson) -> Metrics:
@@ -61,8 +61,8 @@ def training_warnings(metrics: Metrics, exact: bool) -> Iterator[str]:
         )
 
 
-def _rewards(batch: Batch, episodes: list[Episode]) -> Metrics:
-    scores = [episode.score for episode in episodes]
+def _rewards(batch: Batch) -> Metrics:
+    scores = [episode.score for group in batch.groups for episode in group.episodes]
     rewards = [score.reward for score in scores if score.reward is not None]
     names = sorted({name for score in scores for name in score.parts})
     return {
@@ -101,12 +101,15 @@ def _training(lesson: Lesson) -> Metrics:
         "entropy": sum(backward.scores.entropies.sum().item() for backward in backwards) / tokens
         if tokens
         else None,
-        "grad_norm": _mean(update.grad_norm for update in updates),
-        "lr": updates[-1].lr if updates else None,
+        **update_metrics(updates),
         "train/skipped_updates": sum(share.has_skipped for share in lesson.shares),
         "train/loss_tokens": loss_tokens,
         "train/computed_tokens": sum(backward.rows for backward in backwards),
     }
+
+
+def update_metrics(updates: Sequence[Update]) -> Metrics:
+    return {"grad_norm": _mean(u.grad_norm for u in updates), "lr": updates[-1].lr if updates else None}
 
 
 def _critic(lesson: Lesson) -> Metrics:
@@ -133,6 +136,10 @@ def _exactness(version: int, lesson: Lesson) -> Metrics:
         if share is lesson.shares[0]:  # The later ones met weights that no engine has seen.
             oldest = [versions for trace in share.traces for versions in trace.oldest_versions()]
             gap = differences[np.concatenate(oldest) == version]
+    return gap_metrics(gap, drift)
+
+
+def gap_metrics(gap: Floats, drift: Floats) -> Metrics:
     return {
         "logprob_gap/max": float(gap.max()) if len(gap) else None,
         "logprob_gap/mean": float(gap.mean()) if len(gap) else None,

@@ -62,6 +62,8 @@ class Progress:
 
         cells = [f"step {step}/{self._steps}"]
         for name, label, form in _STEP_COLUMNS:
+            if name == "reply/tokens_mean" and "train/loss_steps" in metrics:  # Images have none.
+                continue
             value = metrics.get(name)
             cells.append(f"{label} {'-' if value is None else form.format(value)}")
         self.note("  ".join(cells))

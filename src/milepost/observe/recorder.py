@@ -2,20 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 from milepost.engines.fleet import Fleet
 from milepost.engines.router import Activity
-from milepost.observe.metrics import Metrics, step_metrics, step_warnings, training_warnings, without_rollout
+from milepost.observe.metrics import Metrics, without_rollout
 from milepost.observe.progress import Progress
 from milepost.observe.run_folder import RunFolder
-from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import all_equal
+from milepost.trace import Group
+
+L = TypeVar("L")
 
 
-class Recorder:
+class Recorder(ABC, Generic[L]):
+    """`L` is what its run's learner says of a step."""
+
     def __init__(
         self, folder: RunFolder, progress: Progress, fleet: Fleet, exact: bool, is_supervised: bool = False
     ) -> None:
@@ -24,7 +29,6 @@ class Recorder:
         self._times: dict[str, float] = {}
         self._step_began: Activity | None = None
         self._restarts = 0
-        self._rewards_have_differed = False
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -40,15 +44,15 @@ class Recorder:
     @contextmanager
     def preparing(self, batch: Batch) -> Iterator[None]:
         """Uses the wait for the trainer to get ready for `step`."""
-        task = asyncio.create_task(self.folder.prepare_samples(batch.groups))
+        task = asyncio.create_task(self._prepare(batch.groups))
         try:
             yield
         finally:
             task.cancel()
 
-    def step(self, step: int, batch: Batch, lesson: Lesson) -> None:
-        self.folder.write_samples(step, batch.groups, lesson.advantages)
-        metrics: Metrics = {"step": step, **step_metrics(step - 1, batch, lesson)}
+    def step(self, step: int, batch: Batch, lesson: L) -> None:
+        self._write_samples(step, batch.groups, lesson)
+        metrics: Metrics = {"step": step, **self._metrics(step - 1, batch, lesson)}
         if self._is_supervised:
             metrics = without_rollout(metrics)
         metrics["engines/restarts"], self._restarts = (
@@ -58,42 +62,32 @@ class Recorder:
         metrics |= self._end_timing()
         self.folder.write_metrics(metrics)
         self.progress.step(metrics)
-        for warning in step_warnings(batch, lesson, metrics, self._exact):
+        for warning in self._warnings(batch, lesson, metrics):
             self.progress.warn(f"step {step}: {warning}")
-        if "critic/value" in metrics:
-            self._watch_the_critic(step, batch)
-        elif (
-            not lesson.has_learnt
-            and lesson.shares
-            and "teacher_kl" not in metrics
-            and metrics["reward/flat_groups"] == 1
-        ):
-            self.progress.warn(
-                f"step {step}: every group's rewards have been equal, so there has been nothing to learn. "
-                f"Check the reward against the replies in {self.folder.path / 'samples'}."
-            )
-
-    def _watch_the_critic(self, step: int, batch: Batch) -> None:
-        """Its errors give a gradient even where the reward is broken."""
-        self._rewards_have_differed |= not all_equal([r for group in batch.groups for r in group.rewards])
-        if not self._rewards_have_differed:
-            self.progress.warn(
-                f"step {step}: all rewards have been equal, so the policy learns only the critic's errors. "
-                f"Check the reward against the replies in {self.folder.path / 'samples'}."
-            )
-
-    def own_step(self, metrics: Metrics) -> None:
-        """Of a user's loop, whose batches and clock are its own."""
-        self.folder.write_metrics(metrics)
-        self.progress.step(metrics)
-        if not metrics["train/loss_tokens"]:
-            self.progress.warn(f"step {metrics['step']}: no token was in the loss, so nothing was trained.")
-        for warning in training_warnings(metrics, self._exact):
-            self.progress.warn(f"step {metrics['step']}: {warning}")
 
     def finish(self, has_learnt: bool) -> None:
         outcome = "The trained model is" if has_learnt else "No step had a gradient. The untrained model is"
         self.progress.note(f"{outcome} in {self.folder.path / 'final'}")
+
+    @abstractmethod
+    async def _prepare(self, groups: Sequence[Group]) -> None:
+        """Some of the work of `_write_samples`. It may be cancelled at any point."""
+
+    @abstractmethod
+    def _write_samples(self, step: int, groups: Sequence[Group], lesson: L) -> None: ...
+
+    @abstractmethod
+    def _metrics(self, version: int, batch: Batch, lesson: L) -> Metrics: ...
+
+    @abstractmethod
+    def _warnings(self, batch: Batch, lesson: L, metrics: Metrics) -> Iterator[str]: ...
+
+    def _nothing_to_learn(self, has_learnt: bool, metrics: Metrics, samples: str) -> Iterator[str]:
+        if not has_learnt and metrics["reward/flat_groups"] == 1:
+            yield (
+                "every group's rewards have been equal, so there has been nothing to learn. "
+                f"Check the reward against the {samples} in {self.folder.samples}."
+            )
 
     def _end_timing(self) -> Metrics:
         """All that depends on the clock is under `time/`, so that the rest of a row can be compared."""

@@ -15,6 +15,7 @@ from milepost.errors import RunError
 from milepost.observe.ownership import Ownership
 from milepost.observe.rows import cut_rows, read_rows
 from milepost.observe.samples import (
+    GRID_SUFFIX,
     IMAGES,
     KEPT_SUFFIX,
     ROUTES_SUFFIX,
@@ -45,12 +46,12 @@ class RunFolder:
         self.scratch = self.path / "scratch"
         self.snapshots = self.path / "snapshots"
         self.weights = self.path / "weights"
-        self.has_begun = False
+        self.saved_episodes, self.has_begun = config.saved_episodes, False
         self._config = config
         self._metrics = self.path / "metrics.jsonl"
         self._evals = self.path / "evals.jsonl"
         self._superseded = self.path / "superseded.jsonl"
-        self._samples = self.path / "samples"
+        self.samples = self.path / "samples"
         self._final = self.path / "final"
         self._ownership = Ownership(self.path)
         self._encoded: dict[str, list[bytes]] = {}
@@ -124,9 +125,9 @@ class RunFolder:
         limit, encoded, self._encoded = self._config.saved_episodes, self._encoded, {}
         if not limit:
             return
-        path = self._samples / f"{step_name(step)}.jsonl"
+        path = self.samples / f"{step_name(step)}.jsonl"
         with writing(path):
-            self._samples.mkdir(exist_ok=True)
+            self.samples.mkdir(exist_ok=True)
             write_samples(path, groups, advantages, limit, self._config.saved_routes, encoded)
         if self._config.saved_images:
             with writing(self.path / IMAGES):
@@ -159,9 +160,9 @@ class RunFolder:
                 atomic.set_aside(checkpoint, checkpoint, ".damaged")
 
     def _remove_leftovers_after(self, step: int) -> None:
-        for saved_step, samples in list_steps(self._samples, ".jsonl").items():
+        for saved_step, samples in list_steps(self.samples, ".jsonl").items():
             if saved_step > step:
-                for suffix in (KEPT_SUFFIX, ROUTES_SUFFIX):
+                for suffix in (KEPT_SUFFIX, ROUTES_SUFFIX, GRID_SUFFIX):
                     samples.with_suffix(suffix).unlink(missing_ok=True)
                 samples.unlink()
         for folder in (self.snapshots, *self.path.glob(f"final*{atomic.PARTIAL}")):

@@ -18,6 +18,8 @@ KEPT_SUFFIX = ".kept.npz"
 """Beside the records: the ids that top-p or top-k kept for each token, which are too many for JSON."""
 ROUTES_SUFFIX = ".routes.npz"
 """Likewise, the experts of each span's tokens, with a checksum that ties them to those tokens."""
+GRID_SUFFIX = ".webp"
+"""Likewise, a diffusion model's samples side by side."""
 IMAGES = "images"
 """The folder beside that of the records, which holds each image under its hash."""
 _COLUMNS = ("tokens", "loss_mask", "logprobs", "versions")

@@ -26,6 +26,10 @@ from milepost.trainers.backends import backend_of
 class Planner:
     def __init__(self, configs: Mapping[str, Config]) -> None:
         """Takes a config for each adapter, by its name, or else one with no name."""
+        if any(config.diffusion for config in configs.values()):
+            raise InputError(
+                "`milepost plan` is for language models. `train` checks a diffusion run's memory."
+            )
         model = next(iter(configs.values())).model
         self._configs, self._open = configs, cache(lambda path: Unread(path, model.trust_remote_code))
         self._model = self._open(model.path)

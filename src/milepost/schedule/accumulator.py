@@ -69,5 +69,6 @@ class Accumulator:
             return Lesson({}, [], self._learner.has_learnt)
         whole = Backward.joined(passes)
         tokens = int(whole.sums.pop("tokens"))
-        self._learner.watch(share := Share(traces, whole, tokens, self._trainer.step(max(tokens, 1))))
+        share = Share(traces, whole, tokens, self._trainer.step(max(tokens, 1)))
+        self._learner.watch(share.update, share.has_skipped)
         return Lesson({}, [share], self._learner.has_learnt)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,10 @@ from milepost.algorithms import Algorithm, policy_loss
 from milepost.algorithms.advantages import Credit, Doubles
 from milepost.algorithms.algorithm import Columns, by_episode
 from milepost.algorithms.losses import learns_only_from_advantages
-from milepost.errors import RunError
 from milepost.schedule.critic import Critic, Fit
+from milepost.schedule.learning import Learning, deal
 from milepost.trace import Episode, Group, Trace
 from milepost.trainers import Backward, Trainer, Update
-
-_MAX_SKIPPED_UPDATES = 10
 
 
 class Share(NamedTuple):
@@ -49,20 +47,17 @@ class Lesson(NamedTuple):
 
 
 @dataclass
-class Learner:
+class Learner(Learning[Lesson]):
     trainer: Trainer
     algorithm: Algorithm
     updates_per_step: int
     critic: Critic | None = None
     is_exact: bool = False
     """Whether the trainer gives a token the very log-probability that it was drawn with."""
-    has_learnt: bool = False
-    _skipped_in_a_row: int = 0
 
     def learn(
         self, groups: Sequence[Group], taught: Mapping[str, Columns] | None = None, version: int | None = None
     ) -> Lesson:
-        """`taught` holds what teachers add to each episode's inputs, and `version` is the trainer's."""
         algorithm, batches = self.algorithm, self._deal(groups)
         # These come first, while the weights are still those that the step started with.
         known = [self.logprobs_at_start(batch, batch is batches[0], version) for batch in batches]
@@ -81,14 +76,8 @@ class Learner:
             tokens = int(backward.sums.pop("tokens", len(backward.scores.logprobs)))
             update = self.trainer.step(max(tokens, 1))
             shares.append(Share(traces, backward, tokens, update, self._fit(batch, values, credit)))
-            self.watch(shares[-1])
+            self.watch(update, shares[-1].has_skipped)
         return Lesson({name: own.by_turn for name, own in credit.items()}, shares, self.has_learnt)
-
-    def state(self) -> dict[str, Any]:
-        return {"has_learnt": self.has_learnt, "skipped_in_a_row": self._skipped_in_a_row}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.has_learnt, self._skipped_in_a_row = state["has_learnt"], state["skipped_in_a_row"]
 
     def _without_advantage(self, groups: Sequence[Group], credit: Mapping[str, Credit]) -> set[str]:
         """The episodes of whole groups, whose prompt would else be computed in both kinds of pass."""
@@ -125,20 +114,9 @@ class Learner:
         before, returns = (torch.from_numpy(np.concatenate(parts)).float() for parts in columns)
         return self.critic.learn([episode.trace for episode in episodes], before, returns)
 
-    def watch(self, share: Share) -> None:
-        self.has_learnt |= share.update.applied and share.update.grad_norm > 0
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if share.has_skipped else 0
-        if self._skipped_in_a_row >= _MAX_SKIPPED_UPDATES:
-            raise RunError(
-                f"The gradient was not finite {_MAX_SKIPPED_UPDATES} times in a row, so training has "
-                "diverged. Lower train.lr."
-            )
-
     def _deal(self, groups: Sequence[Group]) -> list[list[Episode]]:
-        """The episodes of each update. A group stays whole, and each dataset is spread over them."""
-        trained = list(map(self.algorithm.trained, sorted(groups, key=lambda group: group.dataset)))
-        hands = (trained[start :: self.updates_per_step] for start in range(self.updates_per_step))
-        return [episodes for hand in hands if (episodes := [episode for group in hand for episode in group])]
+        hands = deal(groups, self.updates_per_step)
+        return [own for hand in hands if (own := [e for g in hand for e in self.algorithm.trained(g)])]
 
     def logprobs_at_start(
         self, episodes: list[Episode], is_first: bool, version: int | None = None

@@ -5,7 +5,7 @@ from collections import Counter
 from milepost.content import text_of
 from milepost.errors import RunError
 from milepost.schedule.buffer import Verdict
-from milepost.trace import Group
+from milepost.trace import Episode, Group
 
 _SHOWN_REWARDS = 5
 _SHOWN_CHARACTERS = 500
@@ -34,11 +34,13 @@ class Refusals:
             f"{'unscored' if reward is None else f'{reward:g}'} ({count / episodes:.0%})"
             for reward, count in self._rewards.most_common(_SHOWN_REWARDS)
         )
+        is_text = type(sample) is Episode
         return (
             f"The buffer has refused {self._groups} groups in a row, so no batch fills. If the reward is "
             "right, give the model prompts that it sometimes solves, or raise schedule.max_refused_groups.\n"
             f"  rewards: {rewards}\n"
-            f"  truncated: {self._truncated / episodes:.0%} of the replies hit rollout.max_new_tokens\n"
-            f"  prompt: {text_of(sample.example.messages[-1].get('content'))[-_SHOWN_CHARACTERS:]!r}\n"
-            f"  reply: {sample.text[-_SHOWN_CHARACTERS:]!r}"
+            + f"  truncated: {self._truncated / episodes:.0%} of the replies hit rollout.max_new_tokens\n"
+            * is_text
+            + f"  prompt: {text_of(sample.example.messages[-1].get('content'))[-_SHOWN_CHARACTERS:]!r}"
+            + f"\n  reply: {sample.text[-_SHOWN_CHARACTERS:]!r}" * is_text
         )

@@ -4,27 +4,26 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from milepost.errors import naming
 from milepost.runtime.waiting import Changes, cancel_all
 from milepost.schedule.buffer import Verdict
 from milepost.schedule.ledger import Batch, Ledger, Ticket
 from milepost.schedule.refusals import Refusals
-from milepost.schedule.rollout import Rollouts
-from milepost.sessions.prompts import Prompt
+from milepost.schedule.rollouts import P, Rollouts
 from milepost.tasks import RewardHealth
 from milepost.trace import Group
 
 
-class Scheduler:
+class Scheduler(Generic[P]):
     """Runs inside its `async with` block. A failure in the background is raised by `next_batch`."""
 
     def __init__(
         self,
         ledger: Ledger,
-        rollouts: Rollouts,
-        prompt_at: Callable[[int], tuple[int, Prompt]],
+        rollouts: Rollouts[P],
+        prompt_at: Callable[[int], tuple[int, P]],
         refusals: Refusals,
         health: Mapping[str, RewardHealth],
     ) -> None:

@@ -15,7 +15,11 @@ if TYPE_CHECKING:  # Workers start sooner without pydantic.
 
 Reward = Callable[[Episode], object]
 
-_BUILT_IN = {"math": "milepost.tasks.math_reward:reward"}
+_BUILT_IN = {
+    "math": "milepost.tasks.math_reward:reward",
+    "jpeg": "milepost.diffusion.rewards.jpeg:reward",
+    "pickscore": "milepost.diffusion.rewards.pickscore:reward",
+}
 _TRL_PARAMETERS = {"prompts", "completions", "completion_ids"}
 
 
@@ -24,12 +28,19 @@ def needs_labels(config: TaskConfig) -> bool:
     return config.reward == "math"
 
 
+def holds_a_model(setting: str) -> bool:
+    """Whether each of the reward's workers is known to load gigabytes."""
+    return setting == "pickscore"
+
+
 def load_reward(setting: str) -> Reward:
     """Runs the user's module, so only a worker calls this."""
     setting = _BUILT_IN.get(setting, setting)
     source, _, name = setting.rpartition(":")
     if not source or not name:
-        raise InputError('Write "math", "file.py:function" or "package.module:function".')
+        raise InputError(
+            'Write "math", "jpeg", "pickscore", "file.py:function" or "package.module:function".'
+        )
     reward: Reward = load_callable(setting)
     _check_signature(reward, name)
     return reward

@@ -10,6 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any, Self
 
 from milepost.tasks.calls import Call, CallQueue
+from milepost.tasks.loading import holds_a_model
 from milepost.tasks.supervisor import Supervisor
 from milepost.trace import Episode, Score, Span
 
@@ -30,7 +31,9 @@ class RewardPool:
     def __enter__(self) -> Self:
         config = self._config
         try:
-            for _ in range(config.reward_workers or _default_workers()):
+            for _ in range(
+                config.reward_workers or (1 if holds_a_model(self._reward) else _default_workers())
+            ):
                 supervisor = Supervisor(self._reward, config.reward_timeout_s, self.queue, self._closing)
                 supervisor.start()
                 self._supervisors.append(supervisor)
@@ -64,17 +67,19 @@ class RewardPool:
         return await asyncio.wrap_future(call.score)
 
 
-class _WithoutRoutes(pickle.Pickler):
-    """They are most of a mixture's episode, and only the trainer needs them."""
+class _ForRewards(pickle.Pickler):
+    """Leaves out what only the trainer needs, where that is most of an episode: experts, and latents."""
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Span) and value.routes is not None:
             return object.__new__, (Span,), vars(value) | {"routes": None}
+        if isinstance(value, Episode) and getattr(value, "trajectory", None):
+            return object.__new__, (type(value),), vars(value) | {"trajectory": None}
         return NotImplemented
 
 
 def _pickled(subject: Episode | list[Episode]) -> bytes:
-    _WithoutRoutes(file := io.BytesIO()).dump(subject)
+    _ForRewards(file := io.BytesIO()).dump(subject)
     return file.getvalue()
 
 

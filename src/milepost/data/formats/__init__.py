@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from milepost.data.formats.delimited import delimited_rows
+from milepost.data.formats.delimited import delimited_rows, starts_with_header
 from milepost.data.formats.encoding import decode
 from milepost.data.formats.function import function_rows, is_function
 from milepost.data.formats.json_text import json_rows
@@ -24,11 +24,14 @@ UNREADABLE = {
 }
 
 
-def read_rows(path: Path, header_names: Set[str]) -> list[Row]:
-    """At least one row. A table's header is known by holding one of `header_names`."""
+def read_rows(path: Path, header_names: Set[str], takes_lines: bool = False) -> list[Row]:
+    """At least one row. A table's header is known by holding one of `header_names`.
+
+    If it `takes_lines`, a `.txt` file without such a header has a prompt on each line.
+    """
     rows = []
     try:
-        for row in _rows(path, header_names):
+        for row in _rows(path, header_names, takes_lines):
             rows.append(row)
             check_size(rows=len(rows))
     except OSError as error:
@@ -38,7 +41,7 @@ def read_rows(path: Path, header_names: Set[str]) -> list[Row]:
     return rows
 
 
-def _rows(path: Path, header_names: Set[str]) -> Iterator[Row]:
+def _rows(path: Path, header_names: Set[str], takes_lines: bool) -> Iterator[Row]:
     if is_function(path):
         return function_rows(path)
     if path.is_dir():
@@ -60,7 +63,14 @@ def _rows(path: Path, header_names: Set[str]) -> Iterator[Row]:
     text = decode(path.read_bytes())
     if suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[{", "[\n")):
         return json_rows(text)
+    if takes_lines and suffix == ".txt" and not starts_with_header(text, header_names):
+        return _line_rows(text)
     return delimited_rows(text, header_names)
+
+
+def _line_rows(text: str) -> Iterator[Row]:
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    return (Row(f"line {number}", {"prompt": line}) for number, line in lines if line)
 
 
 def _arrow_rows(files: list[Path]) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import torch
 
 from milepost.config import LoraConfig
 from milepost.engines.sglang.lora.trial import fault_in_adapting, probe_factors
-from milepost.models.model import copy_weights
+from milepost.models.network import copy_weights
 from tests.support.models import load_decoder, make_engine
 from tests.support.sglang_adapters import ALPHA, RANK, adapter_terms
 

@@ -1,0 +1,96 @@
+"""The parts of a pipeline that are not trained: its text encoders and its VAE."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import torch
+import transformers
+from torch import Tensor, nn
+
+from milepost.diffusion.blueprint import Blueprint
+from milepost.diffusion.families import Condition
+from milepost.diffusion.files import TRANSFORMER, diffusers
+from milepost.errors import InputError
+from milepost.hardware import upload
+from milepost.images import Image
+
+
+class Coders:
+    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+        self._family, self._device, files = blueprint.family, device, blueprint.files
+        try:
+            with _without_progress_bars():
+                pipeline = _import_pipeline(self._family.pipeline)
+                parts = dict(_load_networks(blueprint, device)) | {TRANSFORMER: blueprint.hollow.body}
+                self._pipeline = pipeline.from_pretrained(files.whole, **dict.fromkeys(files.absent) | parts)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Each part's loader has errors of its own.
+            raise files.refusal(f"its text encoders or VAE cannot be loaded: {error}") from error
+
+    @torch.no_grad()
+    def encode_prompts(self, prompts: Sequence[str]) -> Condition:
+        return self._family.encode_prompts(self._pipeline, prompts, self._device)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """Bytes as `[samples, frames, height, width, 3]`, and whether each sample is finite."""
+        values = self._family.decode(self._pipeline.vae, latents).float()
+        pixels = (values / 2 + 0.5).clamp(0, 1).mul(255).round().to(torch.uint8)
+        return pixels.movedim(1, -1).contiguous(), values.isfinite().flatten(1).all(1)
+
+    @torch.no_grad()
+    def encode(self, samples: Sequence[Sequence[Image]]) -> Tensor:
+        """Each is its frames, which are scaled to cover the run's size and cut to it around their centre."""
+        _, height, width = self._family.size
+        pixels = np.array([[_fitted(frame, width, height) for frame in frames] for frames in samples])
+        values = upload(pixels, self._device).movedim(-1, 1).float().contiguous() / 127.5 - 1
+        return self._family.encode(self._pipeline.vae, values)
+
+
+def _fitted(image: Image, width: int, height: int) -> PIL.Image.Image:
+    return PIL.ImageOps.fit(image.pil(), (width, height), PIL.Image.Resampling.LANCZOS)
+
+
+def _load_networks(blueprint: Blueprint, device: torch.device) -> Iterator[tuple[str, nn.Module]]:
+    """The pipeline's own loader would make up a missing weight, and only warn."""
+    files = blueprint.files
+    for name, (library, kind) in files.parts.items():
+        if name != TRANSFORMER and issubclass(loader := getattr(import_module(library), kind), nn.Module):
+            dtype = torch.float32 if name == "vae" and blueprint.family.decodes_in_fp32 else blueprint.dtype
+            part, report = loader.from_pretrained(
+                files.whole / name, dtype=dtype, use_safetensors=True, output_loading_info=True
+            )
+            if missing := sorted(report["missing_keys"]):
+                raise files.refusal(
+                    f"in its {name}, {len(missing)} weights are missing, such as {missing[0]}"
+                )
+            yield name, part.to(device).requires_grad_(False)
+
+
+def _import_pipeline(name: str) -> Any:
+    """Without transformers' advice on image processors, which no pipeline here uses."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        return getattr(diffusers(), name)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """They would write over the run's own."""
+    shown = [own for own in (diffusers().logging, transformers.logging) if own.is_progress_bar_enabled()]
+    for library in shown:
+        library.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for library in shown:
+            library.enable_progress_bar()

@@ -1,0 +1,1 @@
+"""The built-in rewards of images and videos. Only rewards' processes import them."""

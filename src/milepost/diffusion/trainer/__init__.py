@@ -1,0 +1,1 @@
+"""Passes over denoising steps, on the weights, optimizers and ranks of `trainers`."""
