@@ -10,7 +10,7 @@ from benchmarks.overlap import compare_staleness, parse_arguments
 from benchmarks.workloads import write_step_workload
 from milepost.data import example_at
 from milepost.engines.fleet import Fleet
-from milepost.schedule.rollout import sample_seed
+from milepost.schedule.rollouts import sample_seed
 
 PROMPTS, CAP_TOKENS = 1024, 4096
 MEDIAN_TOKENS, SIGMA = 256, 1.0
