@@ -48,6 +48,7 @@ def altered(pipelines, tmp_path):
         ("sd3", "width_px=52", "width_px is 52.*Set it to 44 or 48"),
         ("sd3", "frames=5", "produces only 1"),
         ("qwen", "width_px=36", "Set it to 32 or 40"),
+        ("qwen", "eval_steps=1", "too few for this scheduler"),
         ("wan", "frames=4", "frames is 4.*Set it to 3 or 5"),
         ("wan", "keep_fp32=['nrom']", "nrom.*no module.*patch_embedding"),
     ],
@@ -117,8 +118,10 @@ def test_each_kind_of_model_is_told_of_the_others_section(refuse, pipelines, tin
         (["task.reward=math"], "scores text"),
         (["diffusion.window=[2, 4]"], "at most diffusion.steps, which is 3"),
         (["diffusion.guidance=1.0", "diffusion.negative_prompt=blur"], "negative_prompt has no effect"),
-        (["diffusion.keep_fp32=['proj_out']"], "keep_fp32 has no effect"),
-        (["lora.targets=['q_proj']"], "matches nothing.*to_q"),
+        (["algorithm.name=nft", "algorithm.loss=a.py:f", "diffusion.nft_beta=0.1"], "nft_beta has no effect"),
+        (["task.group_reward=jpeg"], "Give it as task.reward"),
+        (["rollout.prompts_per_step=1000000000"], "trajectories that this run holds"),
+        (["lora.targets=['q_proj']"], "matches nothing.*to_q.*to_out.0"),
         (["rollout.samples_per_prompt=1"], "nothing to be compared with"),
     ],
 )
@@ -179,7 +182,7 @@ def test_a_conversation_is_no_prompt(refuse, tmp_path):
     [
         ("a.txt", '"Rain", a sign\n\n[1] cat, oils\n'),
         ("a.txt", '\ufeff"Rain", a sign \r\n[1] cat, oils'),
-        ("a.txt", 'id\tPrompt\n0\t"""Rain"", a sign"\n1\t[1] cat, oils'),
+        ("a.txt", 'Prompt\n"Rain", a sign\n[1] cat, oils'),
         ("a.csv", 'caption,source\n"""Rain"", a sign",x\n"[1] cat, oils",y'),
     ],
 )
@@ -189,14 +192,20 @@ def test_prompts_come_as_lines_or_as_a_table(tmp_path, name, content):
     assert list(map(caption_of, examples)) == ['"Rain", a sign', "[1] cat, oils"]
 
 
+@pytest.mark.parametrize("first", ["neon sign, text, night", "{red|blue} car"])
+def test_a_line_is_a_prompt_whatever_it_looks_like(tmp_path, first):
+    (tmp_path / "a.txt").write_text("\n".join(lines := [first, "a cat, sitting, on a mat"]))
+    assert list(map(caption_of, read_examples(tmp_path / "a.txt", captions=True).examples)) == lines
+
+
 def test_an_image_folders_metadata_is_read_and_some_prompts_are_dropped(train, tmp_path, monkeypatch):
-    rows = write_lines(tmp_path / "metadata.jsonl", [{"file_name": "a cat-0.png", "text": "a cat"}] * 40)
+    write_lines(tmp_path / "metadata.jsonl", [{"file_name": "a cat-0.png", "text": "a cat"}] * 40)
     prompts, encode = [], Coders.encode_prompts
     monkeypatch.setattr(
         Coders, "encode_prompts", lambda own, texts: prompts.extend(texts) or encode(own, texts)
     )
     settings = [
-        f"data.path={rows}",
+        f"data.path={tmp_path}",
         "rollout.prompts_per_step=40",
         "diffusion.prompt_dropout=0.75",
         "run.steps=1",

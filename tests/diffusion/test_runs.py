@@ -12,6 +12,8 @@ import milepost
 from milepost.assembly import evaluate_model
 from milepost.checkpoints import export_run
 from milepost.config import load_config
+from milepost.diffusion.engine.engine import FlowEngine
+from milepost.diffusion.process import Noise
 from milepost.diffusion.trainer.passes import Passes
 from milepost.schedule.rollouts import sample_seed
 from tests.support.pipelines import (
@@ -23,7 +25,7 @@ from tests.support.pipelines import (
     draw_with,
     load_pipeline,
     trained_weights,
-    write_config,
+    write_sft_config,
 )
 
 BF16, LORA = "model.precision=bf16", "lora.rank=4"
@@ -134,11 +136,19 @@ def test_an_export_needs_the_pipeline_that_the_run_began_with(train, pipelines, 
     load_pipeline(pipelines("sd3")).save_pretrained(base := tmp_path / "base")
     run = train("run", f"model.path={base}")
     assert not (run.path / "checkpoints/step-000002/vae").exists()
+    base = base.rename(tmp_path / "moved")
+    with pytest.raises(milepost.InputError, match=r"correct model\.path in .*config\.toml"):
+        export_run(run.path, tmp_path / "out", None)
+    settings = run.path / "config.toml"
+    settings.write_text(settings.read_text().replace(str(tmp_path / "base"), str(base)))
+    (base / "text_encoder/generation_config.json").write_text("{}")
+    assert export_run(run.path, tmp_path / "out", None) == 2
+
     config = base / "vae/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"scaling_factor": 2.0}))
-    with pytest.raises(milepost.InputError, match="no longer holds the pipeline"):
-        export_run(run.path, tmp_path / "out", None)
-    with pytest.raises(milepost.InputError, match="whose content differs"):
+    with pytest.raises(milepost.InputError, match=r"no longer holds the pipeline.*vae/config\.json differs"):
+        export_run(run.path, tmp_path / "other", None)
+    with pytest.raises(milepost.InputError, match=r"whose content differs.*in vae/config\.json"):
         train("run", f"model.path={base}", "run.steps=3")
 
 
@@ -168,6 +178,21 @@ def test_a_step_saves_its_samples_and_their_grid(train):
         assert (len(line["logprobs"]), line["versions"]) == (2, [0, 0, 0])
     grid = PIL.Image.open(run.path / "samples/step-000001.webp")
     assert (grid.n_frames, grid.size) == (3, (8 * 100 - 4, 48))
+
+
+def test_later_groups_are_drawn_while_the_first_is_scored(train, tmp_path, monkeypatch):
+    orders, draw = [], FlowEngine.draw
+
+    async def count(engine, order):
+        orders.append(order)
+        if len(orders) == 4:
+            (tmp_path / "drawn").touch()
+        return await draw(engine, order)
+
+    monkeypatch.setattr(FlowEngine, "draw", count)
+    monkeypatch.setenv("AWAITED", str(tmp_path / "drawn"))
+    run = train("run", f"task.reward={TASK}:after_a_file", "rollout.prompts_per_step=4", "run.steps=1")
+    assert run.column("reward/unscored") == [0]
 
 
 def test_stale_samples_are_trained_within_the_limit(train):
@@ -229,9 +254,20 @@ def test_equal_rewards_are_reported(train, capsys):
     assert "nothing to learn. Check the reward against the images" in capsys.readouterr().err
 
 
-def test_a_sample_that_is_not_finite_is_never_scored(pipelines, tmp_path):
-    pipeline = load_pipeline(pipelines("sd3"))
-    pipeline.transformer.proj_out.bias.data[0] = torch.nan
-    pipeline.save_pretrained(tmp_path / "model")
-    with pytest.raises(milepost.RunError, match="sample is not finite"):
-        milepost.train(write_config(tmp_path, tmp_path / "model"))
+@pytest.mark.parametrize("algorithm", ["flow_grpo", "nft"])
+def test_a_sample_that_is_not_finite_is_unscored_and_spoils_no_other(train, monkeypatch, capsys, algorithm):
+    draw = Noise.draw
+    monkeypatch.setattr(Noise, "draw", lambda noise: draw(noise).index_fill(0, torch.tensor(1), torch.nan))
+    run = train("run", "run.steps=1", algorithm=algorithm)
+    assert [line["reward"] is None for line in run.samples()] == [False, True, False, False] * 2
+    assert (run.column("train/skipped_updates"), run.column("train/loss_steps")) == ([0], [12])
+    assert run.column("grad_norm")[0] > 0
+    assert not run.column("logprob_gap/max")[0]
+    assert "sample is not finite" in capsys.readouterr().err
+
+
+def test_a_reward_may_compare_with_its_rows_image_and_return_an_array_of_one(train, pipelines, tmp_path):
+    write_sft_config(tmp_path, pipelines("sd3"))
+    data = [f"data.path={tmp_path / 'shown.jsonl'}", "data.image_key=images"]
+    run = train("run", *data, f"task.reward={TASK}:reference_width", "run.steps=1")
+    assert run.column("reward/mean") == [50]

@@ -1,10 +1,18 @@
 """Rewards, losses and evaluators of diffusion runs, as users would write them."""
 
+import os
 import time
+from pathlib import Path
 
 
 def brightness(episode):
     return episode.pixels.mean() / 255
+
+
+def after_a_file(episode):
+    while not Path(os.environ["AWAITED"]).exists():
+        time.sleep(0.01)
+    return brightness(episode)
 
 
 def constant(episode):
@@ -18,11 +26,11 @@ def bright_or_unscored(episode):
 def what_it_sees(episode):
     width, height = episode.frames[0].size
     seen = {"frames": len(episode.frames), "width": width, "height": height, "letters": len(episode.prompt)}
-    return seen | {"has_trajectory": episode.trajectory is not None, "now": time.time()}
+    return seen | {"has_trajectory": episode.trajectory is not None}
 
 
-def ranks(episodes):
-    return [sum(brightness(other) < brightness(own) for other in episodes) for own in episodes]
+def reference_width(episode):
+    return [image.width for image in episode.references]
 
 
 def signs(groups):
@@ -42,6 +50,4 @@ def no_gradient(step):
 
 
 def files_in(folder):
-    from pathlib import Path
-
     return sum(path.is_file() for path in Path(folder).rglob("*.safetensors"))

@@ -37,14 +37,14 @@ def check_optimizer_room(runs: Sequence[Offload], slots: Sequence[Slot]) -> None
         _check_disks(runs, host, ranks[address], machine)
 
 
-def smaller_state(runs: Sequence[Offload], on_gpu: bool) -> str:
-    """The remedies for a full device that are left, to stand in a list of others."""
+def smaller_state(runs: Sequence[Offload], on_gpu: bool) -> list[str]:
+    """The remedies for a full device that are left."""
     configs = [run.train for run in runs]
     if any(config.optimizer_state == "device" for config in configs) and on_gpu:
-        return 'set train.optimizer_state to "host" or "disk", '
+        return ['set train.optimizer_state to "host" or "disk"']
     if any(config.optimizer_state != "disk" for config in configs) and not on_gpu:
-        return 'set train.optimizer_state to "disk", '
-    return ""
+        return ['set train.optimizer_state to "disk"']
+    return []
 
 
 def _settings(runs: Sequence[Offload], *places: str) -> list[str]:

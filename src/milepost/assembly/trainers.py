@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from milepost.assembly.caches import engine_weight_bytes
+from milepost.assembly.device_room import spare_bytes
 from milepost.assembly.optimizer_room import Offload, check_optimizer_room, smaller_state
 from milepost.assembly.plan import Plan
 from milepost.assembly.rank_memory import rank_footprint, rank_state
@@ -37,20 +38,10 @@ def check_trainers(plans: Sequence[Plan]) -> None:
     outlines, on_gpu = [plan.outline for plan in plans], layout.device.type == "cuda"
     rank_bytes = max(rank_state(outlines, stage).total for stage in range(config.train.pipeline_ranks))
     offloads = [Offload(plan.train, rank_footprint([plan.outline])) for plan in plans]
-    can_freeze = inputs.architecture.mixture and not frozen
-    for place, slot in {slot.place: slot for slot in layout.trainer}.items():
-        needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(
-            slot, engine_weight_bytes(outlines)
-        )
-        if needed > (free := slot.free_bytes()):
-            raise InputError(
-                f"model.path: {config.model.path} needs {needed / 2**30:.1f} GiB for its weights and "
-                f"optimizer, engines included, and {place} has {free / 2**30:.1f} GiB free. Free some "
-                f"memory, {smaller_state(offloads, on_gpu)}raise train.ranks, "
-                f"{'set train.freeze_experts, ' if can_freeze else ''}"
-                f"{'' if config.lora else 'add [lora], '}"
-                "or choose a smaller model or fewer engines."
-            )
+    remedies = [*smaller_state(offloads, on_gpu), "raise train.ranks"]
+    remedies += ["set train.freeze_experts"] * bool(inputs.architecture.mixture and not frozen)
+    remedies += ["add [lora]"] * (not config.lora)
+    spare_bytes(config.model.path, layout, rank_bytes, engine_weight_bytes(outlines), remedies)
     check_optimizer_room(offloads, layout.trainer)
 
 

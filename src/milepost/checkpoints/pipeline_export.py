@@ -13,9 +13,10 @@ from torch import Tensor
 
 from milepost.checkpoints.adapter_export import warn_of_rounding
 from milepost.checkpoints.checkpoint import Checkpoint
-from milepost.config import Config
+from milepost.config import Config, load_config
 from milepost.diffusion.blueprint import Blueprint, FlowSettings
 from milepost.diffusion.export import write_adapter, write_pipeline
+from milepost.diffusion.files import changed_file
 from milepost.errors import InputError
 from milepost.models.lora.layers import DOWN, UP
 from milepost.models.shard_files import write_weights
@@ -61,13 +62,19 @@ class SavedPipeline:
         warn_of_rounding(math.sqrt(lost / learnt) if learnt else 0.0, warn)
 
     def _open_base(self) -> Blueprint:
-        manifest = self._checkpoint.manifest
+        manifest, file = self._checkpoint.manifest, self._checkpoint.path.parents[1] / "config.toml"
         config = Config.model_validate(manifest.config)
-        base = Blueprint(FlowSettings.of(config, getattr(torch, manifest.dtype)))
-        if base.files.fingerprint() != manifest.fingerprints["model.path"]:
+        path = load_config(file).model.path if file.exists() else config.model.path  # It may have moved.
+        config = config.model_copy(update={"model": config.model.model_copy(update={"path": path})})
+        remedy = f"Its other parts are needed. Put it back, or correct model.path in {file}."
+        try:
+            base = Blueprint(FlowSettings.of(config, getattr(torch, manifest.dtype)))
+        except InputError as error:
+            raise InputError(f"{error} {remedy}") from None
+        if changed := changed_file(manifest.fingerprints, base.files.fingerprints()):
             raise InputError(
-                f"Cannot export: {config.model.path} no longer holds the pipeline that this run began with, "
-                "whose other parts are needed. Put that pipeline back there."
+                f"Cannot export: {path} no longer holds the pipeline that this run began with, since "
+                f"{changed} differs. {remedy}"
             )
         return base
 

@@ -33,7 +33,11 @@ class Start:
     def parts(self) -> dict[str, Any]:
         return self._checkpoint.manifest.parts if self._checkpoint else {}
 
-    def check_input(self, key: str, fingerprint: str) -> None:
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return self._checkpoint.manifest.fingerprints if self._checkpoint else {}
+
+    def check_input(self, key: str, fingerprint: str, changed_part: str = "") -> None:
         """Refuses an input whose content is not what the checkpoint was trained on, wherever it now lies."""
         if not self._checkpoint:
             return
@@ -42,8 +46,8 @@ class Start:
             old, new = flatten(saved.config)[key], flatten(self._config.model_dump())[key]
             raise InputError(
                 f"Cannot resume {self._config.run.dir}: {key} is {new}, whose content differs from what "
-                f"{old} held when step {saved.step} was saved. Restore the original, "
-                "or set run.dir to a new folder."
+                f"{old} held when step {saved.step} was saved{changed_part and f', in {changed_part}'}. "
+                "Restore the original, or set run.dir to a new folder."
             )
 
     def restore(self, trainer: Trainable, critic: Trainable | None = None) -> None:

@@ -148,6 +148,8 @@ class Config(Section):
             raise ValueError("diffusion.negative_prompt has no effect unless diffusion.guidance is above 1")
         if self.algorithm.advantage in ("reinforce++", "gae"):
             raise ValueError('algorithm.advantage must be "grpo", "rloo" or your own for a diffusion model')
+        if self.algorithm.own("loss") and self.diffusion.nft_beta != DiffusionConfig().nft_beta:
+            raise ValueError("diffusion.nft_beta has no effect with your own algorithm.loss. Remove it")
         if self.algorithm.loss and not self.algorithm.own("loss"):
             raise ValueError('algorithm.loss must be "file.py:function" for a diffusion model, or left out')
         return self
@@ -156,6 +158,10 @@ class Config(Section):
     def _built_in_rewards_suit_the_model(self) -> Self:
         unfit = ("math",) if self.diffusion else ("jpeg", "pickscore")
         for task in (self.task, *self.training_tasks):
+            if task.group_reward == "jpeg":
+                raise ValueError(
+                    'task.group_reward is "jpeg", which scores one sample. Give it as task.reward'
+                )
             for reward in (task.reward, task.group_reward):
                 if reward in unfit:
                     kind, remedy = (

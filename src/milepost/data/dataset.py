@@ -23,6 +23,7 @@ from milepost.data.tools import read_tools
 from milepost.errors import InputError
 from milepost.trace import Example, Message
 
+_FOLDER_LISTINGS = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _Conversation = tuple[list[Message], list[Message]]
 
 
@@ -51,6 +52,8 @@ def read_examples(
     Of `demonstrations`, the last replies are in each example's `reference_reply`, whichever column held them.
     `captions` are a diffusion model's prompts, which come in some further forms.
     """
+    if captions:  # An image folder, as Hugging Face's datasets lays one out.
+        path = next((path / name for name in _FOLDER_LISTINGS if (path / name).is_file()), path)
     try:
         rows = read_rows(path, _header_names(prompt_key, captions), takes_lines=captions)
         if captions:

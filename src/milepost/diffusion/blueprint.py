@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from safetensors import SafetensorError
@@ -14,6 +15,7 @@ from milepost.config import AlgorithmConfig, Config, DiffusionConfig, LoraConfig
 from milepost.diffusion.families import family_of
 from milepost.diffusion.files import PipelineFiles
 from milepost.diffusion.model import Design, FlowModel
+from milepost.errors import InputError
 from milepost.hardware import DTYPES
 from milepost.models.lora.layers import Adapter
 from milepost.models.lora.targets import check_targets
@@ -49,6 +51,11 @@ class Blueprint:
         """Raises InputError for whatever can be refused without weights."""
         self.settings, self.files = settings, PipelineFiles(settings.model.path)
         self.family, self.dtype = family_of(self.files, settings.diffusion), DTYPES[settings.precision]
+        for key in ("steps", "eval_steps"):
+            if steps := getattr(settings.diffusion, key):
+                with np.errstate(all="ignore"):
+                    if not self.family.schedule(steps).sigmas.isfinite().all():
+                        raise InputError(f"diffusion.{key} is {steps}, too few for this scheduler. Raise it.")
         lora, guidance = settings.lora, settings.diffusion.guidance_under(settings.algorithm.name)
         adapter = Adapter(lora.rank, lora.alpha, lora.targets, settings.seed) if lora else None
         self.design = Design(self.family, self.dtype, adapter, settings.diffusion.keep_fp32, guidance)

@@ -1,8 +1,11 @@
 """The parts of a pipeline that are not trained: its text encoders and its VAE."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch import Tensor, nn
 from milepost.diffusion.blueprint import Blueprint
 from milepost.diffusion.families import Condition
 from milepost.diffusion.files import TRANSFORMER, diffusers
+from milepost.diffusion.trace import Pixels
 from milepost.errors import InputError
 from milepost.hardware import upload
 from milepost.images import Image
@@ -23,6 +27,7 @@ from milepost.images import Image
 class Coders:
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         self._family, self._device, files = blueprint.family, device, blueprint.files
+        self._readers = ThreadPoolExecutor(thread_name_prefix="images")
         try:
             with _without_progress_bars():
                 pipeline = _import_pipeline(self._family.pipeline)
@@ -40,21 +45,29 @@ class Coders:
     @torch.no_grad()
     def decode(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """Bytes as `[samples, frames, height, width, 3]`, and whether each sample is finite."""
-        values = self._family.decode(self._pipeline.vae, latents).float()
-        pixels = (values / 2 + 0.5).clamp(0, 1).mul(255).round().to(torch.uint8)
-        return pixels.movedim(1, -1).contiguous(), values.isfinite().flatten(1).all(1)
+        pixels, are_finite = [], []
+        for part in self._at_once(latents):
+            values = self._family.decode(self._pipeline.vae, part).float()
+            pixels.append((values / 2 + 0.5).clamp(0, 1).mul(255).round().to(torch.uint8).movedim(1, -1))
+            are_finite.append(values.isfinite().flatten(1).all(1))
+        return torch.cat(pixels).contiguous(), torch.cat(are_finite)
 
     @torch.no_grad()
     def encode(self, samples: Sequence[Sequence[Image]]) -> Tensor:
         """Each is its frames, which are scaled to cover the run's size and cut to it around their centre."""
         _, height, width = self._family.size
-        pixels = np.array([[_fitted(frame, width, height) for frame in frames] for frames in samples])
-        values = upload(pixels, self._device).movedim(-1, 1).float().contiguous() / 127.5 - 1
-        return self._family.encode(self._pipeline.vae, values)
+        frames = self._readers.map(partial(_fitted, width, height), chain.from_iterable(samples))
+        pixels = upload(np.stack(list(frames)), self._device).unflatten(0, (len(samples), -1))
+        values = (part.movedim(-1, 1).float().contiguous() / 127.5 - 1 for part in self._at_once(pixels))
+        return torch.cat([self._family.encode(self._pipeline.vae, part) for part in values])
+
+    def _at_once(self, samples: Tensor) -> Sequence[Tensor]:
+        """A single video's pixels can fill a GPU."""
+        return samples.split(1) if self._family.size[0] > 1 else [samples]
 
 
-def _fitted(image: Image, width: int, height: int) -> PIL.Image.Image:
-    return PIL.ImageOps.fit(image.pil(), (width, height), PIL.Image.Resampling.LANCZOS)
+def _fitted(width: int, height: int, image: Image) -> Pixels:
+    return np.asarray(PIL.ImageOps.fit(image.pil(), (width, height), PIL.Image.Resampling.LANCZOS))
 
 
 def _load_networks(blueprint: Blueprint, device: torch.device) -> Iterator[tuple[str, nn.Module]]:

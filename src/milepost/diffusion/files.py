@@ -1,7 +1,8 @@
 """A diffusers pipeline's files."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ TRANSFORMER = "transformer"
 WEIGHTS_STEM = "diffusion_pytorch_model"
 ADAPTER_FILE = "pytorch_lora_weights.safetensors"
 _LIBRARIES = ("diffusers", "transformers")
-_OTHER_FORMATS = (".bin", ".ckpt", ".pt", ".pth", ".msgpack", ".h5", ".onnx", ".gguf")
+_SETTING = "model.path"
 _VARIANTS = (".fp16", ".bf16", ".non_ema")
 
 
@@ -77,24 +78,40 @@ class PipelineFiles(Repository):
             raise self.refusal(f"the hub did not supply all of it: {error}") from error
 
     def frozen_files(self) -> list[Path]:
-        """All that loading reads but the transformer's weights, relative to `whole`."""
-        found = (path for part in self.parts for path in (self.whole / part).rglob("*") if path.is_file())
-        files = (path.relative_to(self.whole) for path in found if _is_read(path.name))
-        return [Path(PIPELINE_INDEX), *sorted(file for file in files if not _is_trained(file))]
+        """All that loading needs but the transformer's weights, relative to `whole`."""
+        files = []
+        for part in self.parts:
+            names = sorted(path.name for path in (self.whole / part).glob("*") if path.is_file())
+            is_network = any(name.endswith(".safetensors") for name in names)
+            files += [Path(part, name) for name in names if _is_needed(name, is_network)]
+        return [Path(PIPELINE_INDEX), *(file for file in files if not _is_trained(file))]
 
-    def fingerprint(self) -> str:
-        """How a checkpoint knows the pipeline that its run started from, wherever that now lies."""
-        paths = [*(self.whole / file for file in self.frozen_files()), *self.weight_files()]
+    def fingerprints(self) -> dict[str, str]:
+        """How a checkpoint knows its run's pipeline, wherever that now lies: as a whole, and file by file."""
+        paths = {file.as_posix(): self.whole / file for file in self.frozen_files()}
+        paths |= {f"{TRANSFORMER}/{path.name}": path for path in self.weight_files()}
         try:
             with ThreadPoolExecutor() as threads:
-                digests = list(threads.map(hash_file, paths))
+                digests = dict(zip(paths, threads.map(hash_file, paths.values()), strict=True))
         except OSError as error:
             raise InputError(f"model.path: {error.filename} cannot be read: {error.strerror}.") from error
-        return hashlib.blake2b(" ".join(digests).encode(), digest_size=16).hexdigest()
+        whole = hashlib.blake2b(json.dumps(digests, sort_keys=True).encode(), digest_size=16).hexdigest()
+        return {_SETTING: whole} | {f"{_SETTING}/{name}": digest for name, digest in digests.items()}
 
 
-def _is_read(name: str) -> bool:
-    return not (name.startswith(".") or name.endswith(_OTHER_FORMATS) or any(v in name for v in _VARIANTS))
+def changed_file(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """One that differs between two `fingerprints`, or else nothing."""
+    keys = (key for key in sorted({*before, *now}) if before.get(key) != now.get(key))
+    return next((key.partition("/")[2] for key in keys if key.startswith(f"{_SETTING}/")), "")
+
+
+def _is_needed(name: str, is_network: bool) -> bool:
+    """Whether others are there depends on how the pipeline was downloaded."""
+    if name.startswith(".") or name.endswith(".md") or any(variant in name for variant in _VARIANTS):
+        return False
+    return (
+        not is_network or name == "config.json" or name.endswith((".safetensors", ".safetensors.index.json"))
+    )
 
 
 def _is_trained(file: Path) -> bool:

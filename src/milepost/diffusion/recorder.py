@@ -22,14 +22,13 @@ from milepost.observe.metrics import (
 )
 from milepost.observe.recorder import Recorder
 from milepost.observe.run_folder import writing
-from milepost.observe.samples import GRID_SUFFIX
+from milepost.observe.samples import GRID_SUFFIX, HELD_OUT
 from milepost.observe.steps import list_steps, step_name
 from milepost.observe.text import json_line
 from milepost.runtime import atomic
 from milepost.schedule.ledger import Batch
 from milepost.trace import Group
 
-_HELD_OUT = "held-out"
 _BEFORE_AND_AFTER = f"before-after{GRID_SUFFIX}"
 
 
@@ -40,7 +39,7 @@ class FlowRecorder(Recorder[FlowLesson]):
     def held_out(self, name: str, groups: Sequence[Group]) -> None:
         """Saves a set's grid, and that beside the set's first, which had the same prompts and noise."""
         # With its dots quoted too, no name can lead out of the folder.
-        folder = self.folder.samples / _HELD_OUT / quote(name, safe="").replace(".", "%2E")
+        folder = self.folder.samples / HELD_OUT / quote(name, safe="").replace(".", "%2E")
         path = folder / f"{step_name(groups[0].version)}{GRID_SUFFIX}"
         with writing(path):
             folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +48,7 @@ class FlowRecorder(Recorder[FlowLesson]):
                 atomic.write_file(folder / _BEFORE_AND_AFTER, side_by_side(first, path))
 
     def finish(self, has_learnt: bool) -> None:
-        for path in sorted((self.folder.samples / _HELD_OUT).glob(f"*/{_BEFORE_AND_AFTER}")):
+        for path in sorted((self.folder.samples / HELD_OUT).glob(f"*/{_BEFORE_AND_AFTER}")):
             self.progress.note(f"Held-out samples before and after are in {path}")
         super().finish(has_learnt)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.content import pieces_of
+from milepost.content import images_in, pieces_of
 from milepost.trace import Episode, Example, Floats
 
 if TYPE_CHECKING:
@@ -104,6 +104,11 @@ class DiffusionEpisode(Episode):
         if len(self.pixels) != 1:
             raise AttributeError(f"this episode is a video of {len(self.pixels)} frames. Read episode.frames")
         return self.frames[0]
+
+    @property
+    def references(self) -> list[PIL.Image.Image]:
+        """Its row's own images, if `data.image_key` names their column."""
+        return [image.pil() for image in images_in(self.example.messages)]
 
     @property
     def version(self) -> int:

@@ -50,5 +50,5 @@ class ModelFiles(Repository):
     def _is_a_pipeline(self) -> bool:
         try:
             return bool(self._find(PIPELINE_INDEX))
-        except InputError:
+        except (InputError, ValueError):  # The second is for what cannot be a hub name.
             return False

@@ -16,6 +16,7 @@ from milepost.observe.ownership import Ownership
 from milepost.observe.rows import cut_rows, read_rows
 from milepost.observe.samples import (
     GRID_SUFFIX,
+    HELD_OUT,
     IMAGES,
     KEPT_SUFFIX,
     ROUTES_SUFFIX,
@@ -165,6 +166,10 @@ class RunFolder:
                 for suffix in (KEPT_SUFFIX, ROUTES_SUFFIX, GRID_SUFFIX):
                     samples.with_suffix(suffix).unlink(missing_ok=True)
                 samples.unlink()
+        for folder in (self.samples / HELD_OUT).glob("*"):
+            for saved_step, grid in list_steps(folder, GRID_SUFFIX).items():
+                if saved_step > step:
+                    grid.unlink()
         for folder in (self.snapshots, *self.path.glob(f"final*{atomic.PARTIAL}")):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -20,6 +20,8 @@ ROUTES_SUFFIX = ".routes.npz"
 """Likewise, the experts of each span's tokens, with a checksum that ties them to those tokens."""
 GRID_SUFFIX = ".webp"
 """Likewise, a diffusion model's samples side by side."""
+HELD_OUT = "held-out"
+"""The folder among the records, with a folder of such grids for each held-out set."""
 IMAGES = "images"
 """The folder beside that of the records, which holds each image under its hash."""
 _COLUMNS = ("tokens", "loss_mask", "logprobs", "versions")

@@ -42,6 +42,10 @@ def _as_list(result: Any) -> list[object] | None:
 
 def _sum_turns(results: list[object], turns: int, described: str) -> Score:
     earned = [number for result in results if (number := finite_number(result)) is not None]
+    if not turns and results:  # An image has none, and a scorer often gives an array of one.
+        if len(earned) == len(results) == 1:
+            return Score(earned[0])
+        return Score(None, failure=f"The reward returned {described}. It must return one finite number.")
     if not len(earned) == len(results) == turns:
         wanted = f"A list must hold a finite number for each of the episode's turns, which are {turns}."
         return Score(None, failure=f"The reward returned {described}. {wanted}")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import milepost
-from milepost.assembly.evaluation import evaluate_model
+from milepost.assembly import evaluate_model
 from milepost.config import load_config
 from tests.support.models import save_model
 from tests.support.runs import PROMPTS, write_config

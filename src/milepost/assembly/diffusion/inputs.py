@@ -27,7 +27,7 @@ def with_its_model(config: Config) -> Config:
         path = function()
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f'model.path: "{setting}" failed:\n{user_traceback(error)}') from None
     if not isinstance(path, str | os.PathLike):
         raise InputError(f'model.path: "{setting}" must return a folder or a hub name, not {path!r:.80}.')

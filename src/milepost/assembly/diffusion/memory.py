@@ -7,8 +7,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from milepost import hardware
+from milepost.assembly.device_room import spare_bytes
 from milepost.assembly.layout import Layout
 from milepost.assembly.optimizer_room import Offload, check_optimizer_room, smaller_state
+from milepost.config import Config
 from milepost.diffusion.blueprint import Blueprint
 from milepost.diffusion.trainer.protocol import TrainerSettings
 from milepost.errors import InputError
@@ -38,26 +41,31 @@ def fitted(settings: TrainerSettings, blueprint: Blueprint, layout: Layout, samp
     # An engine in this process shares what is frozen with the trainer.
     engine_bytes = coders + (trained if layout.rollout.embedded else whole) * dtype.itemsize
     engine_bytes *= settings.flow.algorithm.name != "sft"
-    spare = []
-    for place, slot in {slot.place: slot for slot in layout.trainer}.items():
-        needed = layout.ranks_at(slot) * rank_bytes + layout.resident_bytes(slot, engine_bytes)
-        if needed > (free := slot.free_bytes()):
-            raise InputError(
-                f"model.path: {settings.flow.model.path} needs {needed / 2**30:.1f} GiB for its weights and "
-                f"optimizer, engines included, and {place} has {free / 2**30:.1f} GiB free. Free some "
-                f"memory, {smaller_state(offloads, layout.device.type == 'cuda')}raise train.ranks, "
-                f"{'' if hollow.adapter else 'add [lora], '}or choose a smaller model."
-            )
-        spare.append((free - needed) // layout.ranks_at(slot))
+    remedies = [*smaller_state(offloads, layout.device.type == "cuda"), "raise train.ranks"]
+    remedies += ["add [lora]"] * (not hollow.adapter)
+    spare = spare_bytes(settings.flow.model.path, layout, rank_bytes, engine_bytes, remedies)
     check_optimizer_room(offloads, layout.trainer)
 
     if train.recompute_activations is not None:
         return settings
     rows = samples * (1 + (settings.flow.algorithm.name == "flow_grpo" and blueprint.design.guidance > 1))
-    recomputes = rows * blueprint.family.activation_values() * dtype.itemsize > _ACTIVATIONS_SHARE * min(
-        spare
-    )
+    recomputes = rows * blueprint.family.activation_values() * dtype.itemsize > _ACTIVATIONS_SHARE * spare
     return settings._replace(train=train.model_copy(update={"recompute_activations": recomputes}))
+
+
+def check_sample_room(config: Config, blueprint: Blueprint) -> None:
+    """This process holds the samples of every outstanding step, and of the one before them."""
+    family, window = blueprint.family, blueprint.settings.diffusion.trained_steps
+    latents = 1 + len(window) * (2 if config.algorithm.name == "nft" else 1)
+    each = 3 * math.prod(family.size) + latents * math.prod(family.latent_shape) * torch.float32.itemsize
+    steps = min(config.schedule.max_staleness + 2, config.run.steps)
+    needed = steps * config.rollout.prompts_per_step * config.rollout.samples_per_prompt * each
+    if needed > (free := hardware.free_bytes(torch.device("cpu"))):
+        raise InputError(
+            f"The samples and trajectories that this run holds at once take {needed / 2**30:.1f} GiB, and "
+            f"this machine has {free / 2**30:.1f} GiB of memory free. Lower rollout.prompts_per_step, narrow "
+            "diffusion.window, or choose a smaller size."
+        )
 
 
 def _count(tensors: Iterable[Tensor]) -> int:

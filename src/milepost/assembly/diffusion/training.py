@@ -12,7 +12,7 @@ from milepost.assembly.diffusion.description import describe_run
 from milepost.assembly.diffusion.evaluation import build_sets
 from milepost.assembly.diffusion.fleets import FleetBuilder
 from milepost.assembly.diffusion.inputs import Examples, read_captions, with_its_model
-from milepost.assembly.diffusion.memory import fitted
+from milepost.assembly.diffusion.memory import check_sample_room, fitted
 from milepost.assembly.evaluation import build_evaluator, build_measure
 from milepost.assembly.layout import Layout
 from milepost.assembly.opening import Opened, open_runs
@@ -29,6 +29,7 @@ from milepost.config import Config
 from milepost.diffusion.blueprint import Blueprint, FlowSettings
 from milepost.diffusion.determinism import computing_as
 from milepost.diffusion.export import export
+from milepost.diffusion.files import changed_file
 from milepost.diffusion.learner import FlowLearner, FlowLesson
 from milepost.diffusion.losses import loss_of
 from milepost.diffusion.model import FlowModel
@@ -38,7 +39,6 @@ from milepost.diffusion.trainer.device import DeviceFlowTrainer
 from milepost.diffusion.trainer.protocol import FlowTrainer, TrainerSettings
 from milepost.diffusion.trainer.sharded import ShardedFlowTrainer
 from milepost.engines.fleet import Fleet
-from milepost.errors import InputError
 from milepost.evaluation import External, HeldOutLoss, Measure, Snapshots, check_external
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.buffer import Buffer
@@ -74,8 +74,10 @@ def _plan(opened: Opened, stack: ExitStack) -> _Plan:
     layout, buffer = plan_layout(config, stack, has_trainer=True), load_buffer(config)
     hardware.make_current(layout.own_device)
     blueprint = Blueprint(flow := FlowSettings.of(config, layout.dtype))
-    if flow.diffusion.keep_fp32 and config.model.precision == "fp32":
-        raise InputError('diffusion.keep_fp32 has no effect, since model.precision is "fp32". Remove it.')
+    if flow.diffusion.keep_fp32 and flow.precision == "fp32":  # No error, since `auto` follows the machine.
+        progress.warn("diffusion.keep_fp32 has no effect, since the whole model computes in fp32 here.")
+    if config.rolls_out:
+        check_sample_room(config, blueprint)
     loss_of(config.algorithm, flow.diffusion)
     advantage = OwnAdvantage.load(setting) if (setting := config.algorithm.own("advantage")) else None
     files = [*config.training_files, *config.held_out_files.values()]
@@ -86,8 +88,9 @@ def _plan(opened: Opened, stack: ExitStack) -> _Plan:
     fingerprints = opened.check_data(examples.__getitem__)
 
     progress.phase("reading the model's files")
-    fingerprints["model.path"] = blueprint.files.fingerprint()
-    opened.start.check_input("model.path", fingerprints["model.path"])
+    fingerprints |= blueprint.files.fingerprints()
+    changed = changed_file(opened.start.fingerprints, fingerprints)
+    opened.start.check_input("model.path", fingerprints["model.path"], changed)
     sent_bytes = sum(weight.nbytes for weight in blueprint.hollow.published_weights().values())
     layout, rollout = replace(layout, sent_bytes=sent_bytes), config.rollout
     samples = min(

@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Iterator, Set
 from pathlib import Path
 
-from milepost.data.formats.delimited import delimited_rows, starts_with_header
+from milepost.data.formats.delimited import delimited_rows
 from milepost.data.formats.encoding import decode
 from milepost.data.formats.function import function_rows, is_function
 from milepost.data.formats.json_text import json_rows
 from milepost.data.formats.saved_folder import shards
 from milepost.data.limits import check_size
-from milepost.data.row import Row
+from milepost.data.row import Row, fold
 from milepost.errors import InputError
 
 PARQUET = b"PAR1"
@@ -27,7 +27,7 @@ UNREADABLE = {
 def read_rows(path: Path, header_names: Set[str], takes_lines: bool = False) -> list[Row]:
     """At least one row. A table's header is known by holding one of `header_names`.
 
-    If it `takes_lines`, a `.txt` file without such a header has a prompt on each line.
+    If it `takes_lines`, a `.txt` file is never a table, since prompts have commas and braces of their own.
     """
     rows = []
     try:
@@ -61,16 +61,17 @@ def _rows(path: Path, header_names: Set[str], takes_lines: bool) -> Iterator[Row
     if suffix in (".parquet", ".arrow"):
         raise InputError(f"does not start as a {suffix} file does. Download or export it again.")
     text = decode(path.read_bytes())
+    if takes_lines and suffix == ".txt":
+        return _line_rows(text, header_names)
     if suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[{", "[\n")):
         return json_rows(text)
-    if takes_lines and suffix == ".txt" and not starts_with_header(text, header_names):
-        return _line_rows(text)
     return delimited_rows(text, header_names)
 
 
-def _line_rows(text: str) -> Iterator[Row]:
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return (Row(f"line {number}", {"prompt": line}) for number, line in lines if line)
+def _line_rows(text: str, header_names: Set[str]) -> Iterator[Row]:
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and (number > 1 or fold(line) not in header_names):
+            yield Row(f"line {number}", {"prompt": line})
 
 
 def _arrow_rows(files: list[Path]) -> Iterator[Row]:

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Set
 
@@ -34,11 +33,6 @@ def delimited_rows(text: str, header_names: Set[str]) -> Iterator[Row]:
                 f"which starts {cells[0][:30]!r}, has {len(cells)}. {QUOTING}"
             )
         yield Row(f"row {number}", dict(zip(names, cells, strict=False)))
-
-
-def starts_with_header(text: str, header_names: Set[str]) -> bool:
-    cells = re.split(f"[{SEPARATORS}]", text[:MAX_HEAD_CHARACTERS].lstrip().partition("\n")[0])
-    return not header_names.isdisjoint(fold(cell.strip().strip('"')) for cell in cells)
 
 
 def _find_header(head: str, header_names: Set[str]) -> tuple[str, int]:

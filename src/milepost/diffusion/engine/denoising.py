@@ -70,6 +70,9 @@ class Denoising:
             id(tensor): tensor for *_, own in self._records for tensor in own
         }  # Neighbours share some.
         arrays: dict[int, Any] = {key: tensor.cpu().numpy() for key, tensor in tensors.items()}
+        # Such a sample gets no weight, but stays in its pass, where zero times NaN would spoil the gradient.
+        for array in arrays.values():
+            array[~are_finite.cpu().numpy()] = 0
         steps = tuple(
             kind(stride, version, *(arrays[id(tensor)] for tensor in own))
             for kind, stride, version, own in self._records

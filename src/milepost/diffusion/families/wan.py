@@ -30,13 +30,6 @@ class Wan(Family):
         velocity: Tensor = transformer(latents, timesteps, **prompts, return_dict=False)[0]
         return velocity
 
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        """One at a time, since a single video fills a GPU."""
-        return torch.cat([Family.decode(self, vae, video) for video in latents.split(1)])
-
-    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
-        return torch.cat([Family.encode(self, vae, video) for video in pixels.split(1)])
-
     def _check(self) -> None:
         if "transformer_2" in self.files.parts:
             raise self.files.refusal("it has two transformers. Give a Wan model with one, such as Wan 2.1")

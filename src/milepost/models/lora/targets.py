@@ -37,12 +37,18 @@ def check_targets(model: Network, has_experts: bool = False) -> None:
         raise InputError("lora: this model's layers have no linear module for an adapter. Remove [lora].")
     for target in model.adapter.targets or ():
         if not any(is_named(module, target) for module in modules):
-            names = ", ".join(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+            names = ", ".join(dict.fromkeys(map(_last_name, modules)))
             lacks = " Its experts take no adapter." if target == EXPERTS and has_experts else ""
             raise InputError(
-                f'lora.targets holds "{target}", which matches nothing in this model.{lacks} Choose from '
+                f'lora.targets holds "{target}", which matches nothing in the layers.{lacks} Choose from '
                 f'{names}, or give more of a name such as "{modules[0]}". Leave it out to train all.'
             )
+
+
+def _last_name(module: str) -> str:
+    """A number alone, as in `to_out.0`, would say nothing."""
+    parts = module.split(".")
+    return ".".join(parts[-2:]) if parts[-1].isdigit() else parts[-1]
 
 
 def describe_adapter(shape: Architecture, factors: Iterable[str], lr: float) -> str | None:
