@@ -28,10 +28,14 @@ from tests.support.pipelines import (
     write_sft_config,
 )
 
+LONG = pytest.mark.long
+FIRST_FAMILY = [FAMILIES[0], *(pytest.param(family, marks=LONG) for family in FAMILIES[1:])]
+"""The others are too slow for CI."""
 BF16, LORA = "model.precision=bf16", "lora.rank=4"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=LONG), torch.bfloat16], ids=str)
 def test_each_family_trains_on_exactly_what_it_sampled(train, family, device, dtype):
     settings = [f"model.device={device.type}", "algorithm.kl_coef=0.1", *[BF16] * (dtype == torch.bfloat16)]
     run = train("run", *settings, "diffusion.samples_per_pass=3", family=family)
@@ -40,7 +44,7 @@ def test_each_family_trains_on_exactly_what_it_sampled(train, family, device, dt
     assert run.column("kl")[0] == 0 < run.column("kl")[1]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST_FAMILY)
 def test_nft_starts_each_step_from_the_very_velocities_that_its_engine_gave(train, family, device):
     settings = [f"model.device={device.type}", BF16, "diffusion.nft_decay=0.0", LORA, "algorithm.kl_coef=0.1"]
     run = train("run", *settings, family=family, algorithm="nft")
@@ -82,7 +86,7 @@ def test_the_held_out_reward_rises(train, tmp_path, algorithm, capsys):
     [
         ("flow_grpo", [BF16, "algorithm.kl_coef=0.1", "train.updates_per_step=2", "train.warmup_steps=3"]),
         ("nft", [BF16, "train.optimizer_state=disk"]),
-        ("nft", [LORA]),
+        pytest.param("nft", [LORA], marks=LONG),
         ("sft", ["rollout.prompts_per_step=3"]),
     ],
 )
@@ -104,7 +108,7 @@ def test_nft_publishes_a_moving_average_of_its_weights(train, pipelines):
     assert torch.allclose(final[name], kept * start[name] + (1 - kept) * masters[name], atol=1e-6)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FIRST_FAMILY)
 @pytest.mark.parametrize("adapter", [(), (LORA, "lora.alpha=12.0")], ids=["full", "adapter"])
 def test_diffusers_draws_from_the_export_what_the_run_measured(train, pipelines, tmp_path, family, adapter):
     run = train("run", *adapter, "train.lr=1e-2", f"eval.data={tmp_path / 'prompts.jsonl'}", family=family)

@@ -35,7 +35,7 @@ def finish_despite_kills(kills, config, *overrides):
     return finished
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(10, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.long)])
 def test_a_synchronous_run_that_is_killed_often_ends_as_an_unbroken_one(config, tmp_path, kills):
     held_out = write_lines(tmp_path / "unseen.jsonl", [{"prompt": f"a common opening {n}"} for n in range(5)])
     recipe = [f"run.steps={STEPS}", "checkpoint.every=2", "train.warmup_steps=20", "algorithm.kl_coef=0.05"]

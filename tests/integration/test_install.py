@@ -24,7 +24,7 @@ def environment(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_milepost_trains(environment, tiny, tmp_path, source):
     requirement = f"git+{REPOSITORY.as_uri()}"
     if source == "wheel":

@@ -73,6 +73,7 @@ def test_a_diffusion_model_trains_exactly_on_two_nodes(nodes, monkeypatch, tmp_p
     assert "warning" not in output.err
 
 
+@pytest.mark.long
 def test_a_run_outlives_an_engine_then_a_rank_and_then_a_whole_node(train_on_ray, nodes, monkeypatch, capsys):
     lost, notes, note = nodes.second, [], Progress.note
     monkeypatch.setattr(Progress, "note", lambda progress, text: (notes.append(text), note(progress, text)))

@@ -77,7 +77,12 @@ def test_bucket_mib_reaches_the_transport(train, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [(signal.SIGKILL, "signal 9"), (signal.SIGSTOP, "no health check for 5 s")], ids=str
+    ("fault", "cause"),
+    [
+        pytest.param(signal.SIGKILL, "signal 9", marks=pytest.mark.long),
+        (signal.SIGSTOP, "no health check for 5 s"),
+    ],
+    ids=str,
 )
 def test_a_dead_or_frozen_engines_requests_go_elsewhere_and_no_prompt_is_lost(
     config, monkeypatch, capsys, fault, cause

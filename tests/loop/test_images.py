@@ -123,6 +123,7 @@ def test_a_model_of_text_refuses_images_by_their_row(train, tiny):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_ranks_and_an_engine_process_take_images(train):
     one = train("checkpoint.keep=0")
     two = train("train.ranks=2", f"rollout.replay={one.path}")

@@ -127,7 +127,7 @@ def test_a_dense_model_has_no_experts_to_freeze(train, tiny):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("transport", ["auto", "disk-delta"])
+@pytest.mark.parametrize("transport", ["auto", pytest.param("disk-delta", marks=pytest.mark.long)])
 def test_expert_parallel_ranks_and_an_engine_process_are_exact(train, tmp_path, transport):
     """Engines prove each version, so the fp32 router bias has arrived among the bf16 weights."""
     run = train(

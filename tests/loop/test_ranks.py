@@ -99,6 +99,7 @@ def test_a_lost_rank_restarts_the_run_from_its_last_checkpoint(config, device, m
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_a_rank_and_its_engine_may_die_together_and_a_signal_to_every_process_still_saves(
     config, monkeypatch
 ):

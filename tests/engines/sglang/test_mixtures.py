@@ -234,6 +234,7 @@ async def test_experts_routers_and_their_bias_are_proved_bit_for_bit(real, tmp_p
     await assert_updates_are_proved(real, "broadcast", tmp_path)
 
 
+@pytest.mark.long
 @in_loop
 async def test_a_server_that_does_not_tell_its_experts_is_refused():
     real = shared_server()
