@@ -40,6 +40,12 @@ def test_without_noise_it_draws_what_the_pipeline_does(pipelines, family, guidan
     assert abs(ours.pixels - other).max() > 4 * ROUNDING
 
 
+def test_wan_2_2_draws_what_its_pipeline_does(pipelines):
+    (ours,) = draw(engine_of(pipelines("wan 2.2"), "wan"), is_held_out=True)
+    theirs = draw_with(load_pipeline(pipelines("wan 2.2")), "wan", PROMPT, SEEDS, 3, 4.5)
+    assert abs(ours.pixels - theirs).max() < ROUNDING < abs(theirs[0] - theirs[1]).mean() / 4
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_noisy_process_becomes_the_pipelines_as_its_noise_vanishes(pipelines, family):
     (ours,) = draw(engine_of(pipelines(family), family, "diffusion.noise_level=1e-7"))

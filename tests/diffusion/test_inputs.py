@@ -14,9 +14,15 @@ from milepost.diffusion.coders import Coders
 from milepost.diffusion.trace import caption_of
 from milepost.planning import Planner
 from milepost.runtime.machine import Machine
-from tests.support.pipelines import assert_same_weights, load_pipeline, write_config, write_sft_config
+from tests.support.pipelines import (
+    assert_same_weights,
+    hub_folder,
+    load_pipeline,
+    write_config,
+    write_sft_config,
+)
+from tests.support.runs import command, write_lines
 from tests.support.runs import write_config as write_text_config
-from tests.support.runs import write_lines
 
 
 @pytest.fixture
@@ -198,6 +204,12 @@ def test_a_line_is_a_prompt_whatever_it_looks_like(tmp_path, first):
     assert list(map(caption_of, read_examples(tmp_path / "a.txt", captions=True).examples)) == lines
 
 
+def test_the_data_command_reads_a_file_as_a_run_does(tmp_path):
+    (tmp_path / "a.txt").write_text("sign, text, night\n")
+    result = command("data", tmp_path / "a.txt", "--diffusion")
+    assert json.loads(result.stdout)["messages"] == [{"role": "user", "content": "sign, text, night"}]
+
+
 def test_an_image_folders_metadata_is_read_and_some_prompts_are_dropped(train, tmp_path, monkeypatch):
     write_lines(tmp_path / "metadata.jsonl", [{"file_name": "a cat-0.png", "text": "a cat"}] * 40)
     prompts, encode = [], Coders.encode_prompts
@@ -216,12 +228,8 @@ def test_an_image_folders_metadata_is_read_and_some_prompts_are_dropped(train, t
 
 def test_a_hub_name_and_a_function_give_the_folders_run(train, pipelines, tmp_path, monkeypatch):
     """The hub is stood in for by its cache. The weights are in several files, as are the export's."""
-    repository, revision = tmp_path / "hub/models--some--pipeline", "0" * 40
-    load_pipeline(pipelines("sd3")).save_pretrained(
-        repository / "snapshots" / revision, max_shard_size="100KB"
-    )
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(revision)
+    folder = hub_folder(tmp_path / "hub", "some/pipeline")
+    load_pipeline(pipelines("sd3")).save_pretrained(folder, max_shard_size="100KB")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     (tmp_path / "chooser.py").write_text("def name():\n    return 'some/pipeline'")

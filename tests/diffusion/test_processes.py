@@ -4,10 +4,11 @@ import os
 
 import pytest
 
+import milepost
 from milepost.diffusion.learner import FlowLearner
-from tests.support.pipelines import TASK, assert_exact, assert_same_weights, trained_weights
+from tests.support.pipelines import TASK, assert_exact, assert_same_weights, settings_for, trained_weights
 from tests.support.ranks import rank_processes
-from tests.support.runs import engines_under, two_ranks
+from tests.support.runs import Finished, engines_under, two_ranks
 
 BF16, LONG = "model.precision=bf16", pytest.mark.long
 
@@ -69,6 +70,25 @@ def test_ranks_match_one_and_resume_exactly(train, device, algorithm):
     resumed = train("broken", *settings, "run.steps=3", algorithm=algorithm)
     assert resumed.untimed_metrics() == whole.untimed_metrics()
     assert_same_weights(resumed.path / "final", whole.path / "final")
+
+
+@LONG
+def test_replicas_train_on_several_datasets_as_one_rank_does(pipelines, tmp_path):
+    (tmp_path / "a.txt").write_text("a cat\na dog")
+    data = {"data": {"path": tmp_path / "a.txt"}}
+    datasets = {"bright": data, "small": data | {"task": {"reward": "jpeg"}}}
+    settings = settings_for(pipelines("sd3")) | {"datasets": datasets}
+    one, two = (
+        Finished(
+            milepost.train(
+                settings, [f"run.dir={tmp_path / str(n)}", f"train.ranks={n}", f"train.replicas={n}"]
+            )
+        )
+        for n in (1, 2)
+    )
+    assert_exact(two)
+    assert_alike(two, one, "dataset/bright/reward", "dataset/small/reward")
+    assert max(two.column("dataset/small/reward")) < 0 < min(two.column("dataset/bright/reward"))
 
 
 @LONG

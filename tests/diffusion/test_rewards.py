@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import numpy as np
 import PIL.Image
@@ -10,6 +11,7 @@ from milepost import ClipScorer, DiffusionEpisode, Example, InputError
 from milepost.tasks.loading import load_reward
 from milepost.trace import Trace
 from tests.support.models import byte_tokenizer
+from tests.support.pipelines import hub_folder
 
 RNG = np.random.default_rng(0)
 
@@ -74,6 +76,20 @@ def test_a_run_is_scored_by_a_clip_model_in_a_worker(train, clip, tmp_path):
     run = train("run", "task.reward=jpeg", f"task.group_reward={tmp_path / 'liked.py'}:reward", "run.steps=1")
     assert run.column("reward/unscored") == [0]
     assert run.column("grad_norm")[0] > 0
+
+
+@pytest.mark.long
+def test_pickscore_is_the_scorer_of_that_name(train, clip, tmp_path, monkeypatch):
+    """A random CLIP stands in for its weights."""
+    shutil.copytree(clip, hub_folder(tmp_path / "hub", "yuvalkirstain/PickScore_v1"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "liked.py").write_text(f"import milepost\nreward = milepost.ClipScorer({str(clip)!r})")
+    built_in, own = (
+        train(name, f"task.reward={reward}", "run.steps=1").column("reward/mean")
+        for name, reward in (("built-in", "pickscore"), ("own", f"{tmp_path / 'liked.py'}:reward"))
+    )
+    assert built_in == own != [None]
 
 
 def test_a_model_that_is_no_scorer_is_named(tiny):

@@ -105,9 +105,16 @@ def _wan():
     )
 
 
+def _wan_2_2():
+    """Its VAE folds 2 x 2 pixels into channels, and its pipeline gives each token a timestep."""
+    folding = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "is_residual": True, "base_dim": 8}
+    vae = diffusers.AutoencoderKLWan(**_VIDEO_VAE | folding, scale_factor_spatial=8, scale_factor_temporal=2)
+    return diffusers.WanPipeline(**_wan().components | {"vae": vae}, expand_timesteps=True)
+
+
 def save_pipeline(folder, family):
     torch.manual_seed(0)
-    pipeline = {"sd3": _sd3, "qwen": _qwen, "wan": _wan}[family]()
+    pipeline = {"sd3": _sd3, "qwen": _qwen, "wan": _wan, "wan 2.2": _wan_2_2}[family]()
     with torch.no_grad():  # Norms start at 1, where leaving one out would not show.
         for parameter in pipeline.transformer.parameters():
             parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
@@ -115,6 +122,14 @@ def save_pipeline(folder, family):
             parameter *= 0.05 if name.endswith("bias") else 1
     pipeline.save_pretrained(folder)
     return folder
+
+
+def hub_folder(cache, name):
+    """Where a hub's cache, which stands in for the hub, has this model."""
+    repository, revision = cache / f"models--{name.replace('/', '--')}", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(revision)
+    return repository / "snapshots" / revision
 
 
 def size_of(family):
