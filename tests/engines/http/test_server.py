@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from milepost.engines.http import app as app_module
 from milepost.engines.http import server as server_module
 from milepost.engines.http.generation import MAX_BATCH, MAX_TEXT_CHARACTERS
+from milepost.runtime.http import MAX_BODY_BYTES
 from tests.engines.http.served import TOKEN, run, served, until
 from tests.support.models import EOS, VOCAB, byte_tokenizer
 
@@ -77,7 +77,7 @@ BAD_GENERATIONS = [
 ]
 BAD_CALLS = [
     *[("/generate", body, 400, complaint) for body, complaint in BAD_GENERATIONS],
-    ("/generate", b" " * (app_module.MAX_BODY_BYTES + 1), 413, "size"),
+    ("/generate", b" " * (MAX_BODY_BYTES + 1), 413, "size"),
     ("/generate", None, 405, "Not Allowed"),
     ("/flush_cache", {}, 404, "Not Found"),
     ("/abort_request", {}, 400, "one of rid and abort_all"),

@@ -15,10 +15,11 @@ from milepost.diffusion.coders import Coders
 from milepost.diffusion.determinism import computing_as
 from milepost.diffusion.engine.engine import FlowEngine, Order
 from milepost.diffusion.export import read_trained
-from milepost.engines.http.app import read_object, refusing, serving_routes
+from milepost.engines.http.app import read_object, refusing
 from milepost.engines.http.weight_routes import WeightRoutes
 from milepost.errors import InputError
 from milepost.models.network import NamedWeights
+from milepost.runtime.http import serving_routes
 from milepost.runtime.messages import encode
 from milepost.runtime.workers import TOKEN_VARIABLE
 from milepost.weights import TransportError

@@ -14,6 +14,7 @@ from milepost.engines.http.loading import ServedModel
 from milepost.engines.http.server import serving
 from milepost.errors import InputError, RunError
 from milepost.runtime.descriptors import allow_many_connections
+from milepost.runtime.http import url_of
 from milepost.runtime.workers import TOKEN_VARIABLE
 
 
@@ -29,15 +30,13 @@ def serve_inherited(fd: int, settings_json: str) -> None:
     """Serves on a socket that the launcher listens on. A failure to start is the last of the output."""
     try:
         settings = ServerSettings.model_validate_json(settings_json)
-        serve(settings, socket(fileno=fd), os.environ.get(TOKEN_VARIABLE, ""), announce=print)
+        serve(settings, socket(fileno=fd), os.environ[TOKEN_VARIABLE], announce=print)
     except (InputError, RunError) as error:
         sys.exit(str(error))
 
 
 def serve(settings: ServerSettings, listener: socket, token: str, announce: Callable[[str], None]) -> None:
     """Until the process ends. Connections wait in the backlog while the model loads."""
-    if not token or not all("!" <= character <= "~" for character in token):
-        raise InputError(f"{TOKEN_VARIABLE} must be one word of printable ASCII, which a header can carry.")
     allow_many_connections()
     model = ServedModel(settings.model, settings.rollout, settings.lora)
 
@@ -50,11 +49,9 @@ def serve(settings: ServerSettings, listener: socket, token: str, announce: Call
 
 
 def _describe(model: ServedModel, listener: socket) -> str:
-    host, port = listener.getsockname()[:2]
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     packing = f" and {plan.format.name}" if (plan := model.architecture.quantisation) else ""
     return (
         f"{hardware.describe(model.decoder.device, model.decoder.dtype)}{packing}, "
         f"{model.architecture.context_tokens} tokens of context, {model.engine.cache_tokens} of cache.\n"
-        f"Serving {model.pretrained.name} at http://{address}"
+        f"Serving {model.pretrained.name} at {url_of(listener)}"
     )

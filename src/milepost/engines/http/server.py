@@ -9,14 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from milepost.engines.http.app import (
-    OPEN_PATHS,
-    describe_fault,
-    json_reply,
-    read_object,
-    refusing,
-    serving_routes,
-)
+from milepost.engines.http.app import read_object, refusing
 from milepost.engines.http.generation import MAX_TEXT_CHARACTERS, Job, accept, split_batch
 from milepost.engines.http.loading import ServedModel
 from milepost.engines.http.weight_routes import WeightRoutes
@@ -30,6 +23,7 @@ from milepost.engines.http.wire import (
     PauseBody,
     ServerInfo,
 )
+from milepost.runtime.http import HEALTH_PATHS, describe_fault, json_reply, serving_routes
 
 MAX_REQUESTS = 65536
 """Running or waiting."""
@@ -39,7 +33,7 @@ MAX_REQUESTS = 65536
 async def serving(model: ServedModel, listener: socket, token: str) -> AsyncIterator[None]:
     routes, weights = _Routes(model), WeightRoutes(model, listener.getsockname()[0])
     table = [
-        *(web.get(path, routes.health) for path in OPEN_PATHS),
+        *(web.get(path, routes.health) for path in HEALTH_PATHS),
         web.get("/model_info", routes.model_info),
         web.post("/generate", routes.generate),
         web.post("/detokenize", routes.detokenize),
