@@ -30,31 +30,23 @@ def train(configs: Mapping[str, Config]) -> Path:
 
 
 async def _train(run: Run[Any], interrupts: Interrupts) -> None:
-    recorder, saver, stoppable = run.recorder, run.saver, interrupts.stoppable
+    """A signal ends only the waits that are `stoppable`, so it never finds the weights half trained."""
+    stoppable, timing = interrupts.stoppable, run.recorder.timing
     async with AsyncExitStack() as running:
         running.enter_context(naming("adapter", run.adapter))
         await stoppable(run.start(running))
         await stoppable(run.evaluate(run.first_step - 1))
-        for step in range(run.first_step, run.last_step + 1):
-            with recorder.timing("rollout"):
-                await stoppable(run.hand_to_engines())
-                batch = await stoppable(run.scheduler.next_batch(step - 1, recorder.progress.phase))
-            with recorder.timing("train"), recorder.preparing(batch):
-                await stoppable(run.hand_to_trainer())
-                taught = await stoppable(run.consult_teachers(batch.groups))
-                saver.begin_step()
-                lesson = await run.learn(batch.groups, taught, step - 1)
-            try:
-                with recorder.timing("update"):
-                    await stoppable(run.update_engines(step))
-            finally:  # The step is done, and can be saved, even if no engine hears of it.
-                recorder.step(step, batch, lesson)
-                saver.end_step(step)
-            await saver.save_if_due()
-            await stoppable(run.evaluate(step))
-        if run.evaluator:
-            await stoppable(run.evaluator.finish())
 
-    with recorder.folder.final() as folder:
-        run.export(run.trainer.snapshot(whole_state=False, copy=False), folder)
-    recorder.finish(run.learner.has_learnt)
+        for step in range(run.first_step, run.last_step + 1):
+            with timing("rollout"):
+                batch = await stoppable(run.take_batch(version=step - 1))
+            with timing("train"):
+                taught = await stoppable(run.prepare(batch))
+                lesson = await run.learn(batch, taught, version=step - 1)
+            with run.ending_step(step, batch, lesson), timing("update"):
+                await stoppable(run.update_engines(version=step))
+            await run.save_if_due(step)
+            await stoppable(run.evaluate(step))
+
+        await stoppable(run.finish_evaluating())
+    run.write_final_model()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -270,6 +270,16 @@ class Episode:
         return self.example.metadata
 
 
+class Stretch(NamedTuple):
+    """What an episode or the trainer did for a while. Times are seconds since the Unix epoch."""
+
+    kind: str
+    began: float
+    ended: float
+    versions: tuple[int, int] | None = None
+    """Of the weights that it used first and last."""
+
+
 @dataclass(frozen=True)
 class Group:
     """The episodes of one example that are compared with each other."""
@@ -280,6 +290,8 @@ class Group:
     """How often its prompt has been sampled before in this epoch, and refused."""
     began: int = 0
     """The version of the weights when it started."""
+    stretches: Mapping[str, Sequence[Stretch]] = field(default_factory=dict, compare=False, repr=False)
+    """Where each episode's time went, by its id."""
 
     @property
     def dataset(self) -> str:

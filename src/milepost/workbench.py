@@ -162,7 +162,7 @@ class Workbench:
         self._attempts.clear()
         run.recorder.own_step(row)
         run.saver.end_step(self._steps)
-        await run.saver.save_if_due()
+        await run.save_if_due(self._steps)
         return row
 
     async def _sync(self) -> None:

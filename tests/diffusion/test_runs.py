@@ -255,7 +255,7 @@ def test_named_modules_compute_in_fp32(train):
 
 def test_equal_rewards_are_reported(train, capsys):
     train("run", f"task.reward={TASK}:constant", "run.steps=1")
-    assert "nothing to learn. Check the reward against the images" in capsys.readouterr().err
+    assert "step 1: All rewards are equal" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("algorithm", ["flow_grpo", "nft"])

@@ -31,6 +31,7 @@ def test_the_quick_start_learns_exactly_and_its_model_answers_in_plain_transform
     run = Finished(tmp_path)
     run.assert_exact()
     before, after = (line["reward"] for line in run.evals())
+    assert not run.diagnoses()
     assert before < 0.5, result.stdout
     assert after >= 0.8, result.stdout
     assert accuracy(load_reference(tmp_path / "final"), tmp_path / "final") == pytest.approx(after, abs=0.05)

@@ -271,7 +271,7 @@ def test_a_gradient_that_stays_non_finite_stops_the_run(train, monkeypatch):
 def test_a_run_that_has_nothing_to_learn_says_so(train, capsys):
     train(f"task.reward={REWARDS}:equals_label")
     printed = capsys.readouterr()
-    assert printed.err.count("nothing to learn") == 2
+    assert printed.err.count("nothing to learn") == 1
     assert "no label column" in printed.out
     assert "The untrained model" in printed.out
 

@@ -37,6 +37,16 @@ def varied(episode):
     return zlib.crc32(episode.text.encode()) / 2**32
 
 
+def repeats(episode):
+    tokens = episode.trace.leaves[0].tokens.tolist()
+    return max(map(tokens.count, tokens))
+
+
+async def slow(episode):
+    await asyncio.sleep(1.5)
+    return varied(episode)
+
+
 async def slow_on_odd_prompts(episode):
     await asyncio.sleep(0.5 if int(episode.example.id) % 2 else 0.05)
     return varied(episode)

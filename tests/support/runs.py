@@ -180,6 +180,12 @@ class Finished:
     def evals(self):
         return read_lines(self.path / "evals.jsonl")
 
+    def diagnoses(self):
+        return read_lines(path) if (path := self.path / "diagnoses.jsonl").exists() else []
+
+    def timeline(self, step):
+        return read_lines(self.path / f"timeline/step-{step:06}.jsonl")
+
     def weights(self):
         (file,) = self.path.glob("final/*model.safetensors")
         return load_file(file)

@@ -57,7 +57,7 @@ def open_runs(configs: Mapping[str, Config], stack: ExitStack, is_workbench: boo
         progress = Progress(config.run.steps, name, beside=first)
         first = first or stack.enter_context(progress)
         progress.phase("checking the run folder")
-        folder = stack.enter_context(RunFolder(config.run))
+        folder = stack.enter_context(RunFolder(config.run, progress.warn))
         start = find_start(folder, config, progress.warn)
         if start.step and (WORKBENCH in start.parts) != is_workbench:
             owner = "`milepost train`" if is_workbench else "a Workbench"

@@ -1,10 +1,10 @@
-"""A run's parts, and the order in which they start and stop."""
+"""A run's parts, and what each of the loop's moves asks of them."""
 
 import asyncio
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ from milepost.observe.recorder import Recorder
 from milepost.observe.text_recorder import TextRecorder
 from milepost.schedule.learner import Learner, Lesson
 from milepost.schedule.learning import L, Learning
+from milepost.schedule.ledger import Batch
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.stateless import Stateless
 from milepost.teachers import Faculty
@@ -80,36 +81,72 @@ class Run(Generic[L]):
         if self.first_step > 1 or not self.fleet.starts_with_the_model:
             await self.update_engines(self.first_step - 1)
 
-    async def hand_to_engines(self) -> None:
-        if self.turns:
-            await self.turns.to_engines()
+    async def take_batch(self, version: int) -> Batch:
+        await self._hand_to_engines()
+        return await self.scheduler.next_batch(version, self.recorder.progress.phase)
 
-    async def hand_to_trainer(self) -> None:
-        await self.fleet.release_weights()
-        if self.turns:
-            await self.turns.to_trainers()
+    async def prepare(self, batch: Batch) -> dict[str, Columns]:
+        """Returns what teachers add to its episodes. A run that fails here can still save its last step."""
+        await self.hand_to_trainer()
+        return await self._consult_teachers(batch.groups)
 
-    async def consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
-        """It changes no state, so a run that loses a teacher can still save its last step."""
-        return {}
-
-    async def learn(self, groups: Sequence[Group], taught: Mapping[str, Columns], version: int) -> L:
-        return await self.on_trainer_thread(lambda: self.learner.learn(groups, taught, version))
+    async def learn(self, batch: Batch, taught: Mapping[str, Columns], version: int) -> L:
+        self.saver.begin_step()
+        with self.recorder.preparing(batch):
+            return await self.on_trainer_thread(lambda: self.learner.learn(batch.groups, taught, version))
 
     async def update_engines(self, version: int) -> None:
         if self.turns:
             await self.turns.make_room_to_receive()
         await self.fleet.update_weights(version, self.trainer.source)
 
+    @contextmanager
+    def ending_step(self, step: int, batch: Batch, lesson: L) -> Iterator[None]:
+        """The step is done, and can be saved, even if the block fails and no engine hears of it."""
+        try:
+            yield
+        finally:
+            self.recorder.step(step, batch, lesson)
+            self.saver.end_step(step)
+
+    async def save_if_due(self, step: int) -> None:
+        if self.saver.is_due():
+            with self.recorder.after_step(step, "checkpoint"):
+                await self.saver.save()
+
     async def evaluate(self, step: int) -> None:
-        if self.evaluator:
-            if self.evaluates_on_fleet and self.evaluator.is_due(step):
-                await self.hand_to_engines()
+        if not self.evaluator:
+            return
+        is_due = self.evaluator.is_due(step)
+        with self.recorder.after_step(step, "evaluation") if is_due else nullcontext():
+            if is_due and self.evaluates_on_fleet:
+                await self._hand_to_engines()
             await self.evaluator.after_step(step)
+
+    async def finish_evaluating(self) -> None:
+        if self.evaluator:
+            await self.evaluator.finish()
+
+    def write_final_model(self) -> None:
+        with self.recorder.folder.final() as folder:
+            self.export(self.trainer.snapshot(whole_state=False, copy=False), folder)
+        self.recorder.finish(self.learner.has_learnt)
+
+    async def hand_to_trainer(self) -> None:
+        await self.fleet.release_weights()
+        if self.turns:
+            await self.turns.to_trainers()
 
     async def on_trainer_thread(self, work: Callable[[], T]) -> T:
         """So that rollout goes on meanwhile."""
         return await asyncio.wrap_future(self.trainer_thread.submit(work))
+
+    async def _hand_to_engines(self) -> None:
+        if self.turns:
+            await self.turns.to_engines()
+
+    async def _consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -120,7 +157,7 @@ class TextRun(Run[Lesson]):
     prompts: Prompts
     faculty: Faculty | None
 
-    async def consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
+    async def _consult_teachers(self, groups: Sequence[Group]) -> dict[str, Columns]:
         if not self.faculty:
             return {}
 

@@ -29,6 +29,7 @@ from milepost.evaluation.on_trainer import token_losses
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
 from milepost.observe import RunFolder
+from milepost.observe.recorder import Promises
 from milepost.observe.text_recorder import TextRecorder
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.critic import Critic
@@ -99,10 +100,11 @@ def _build(
         sampling = _build_sampling(plan, *fleets, faculty, snapshots)
     neighbour = None if plan.layout.trainer_is_here else trainer
     judge = Critic(critic, neighbour) if critic else None
-    is_exact = _promises_no_gap(config, inputs)
-    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, is_exact)
+    promises = _promises(config, inputs)
+    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, promises.no_gap)
 
     folder.begin(config, start.step)
+    folder.write_tokenizer(inputs.pretrained.tokenizer)
     fingerprints = {**plan.fingerprints, "model.path": model_fingerprint}
     checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn, critic)
     parts: dict[str, Part] = {"scheduler": sampling.scheduler, "learner": learner}
@@ -125,21 +127,24 @@ def _build(
         trainer_thread=thread,
         evaluator=build_evaluator(plan, sampling.measure),
         saver=Saver(checkpointer, parts, start, progress),
-        recorder=TextRecorder(folder, progress, sampling.fleet, is_exact, config.is_supervised),
+        recorder=TextRecorder(folder, progress, sampling.fleet, config, promises),
         export=inputs.export,
         describe=partial(describe_run, plan, sampling.fleet, trainer),
     )
 
 
-def _promises_no_gap(config: Config, inputs: Inputs) -> bool:
+def _promises(config: Config, inputs: Inputs) -> Promises:
     """A replay with other settings leaves the weights that drew its tokens, and a gap is then no fault."""
-    has_one_decoder = (
-        isinstance(inputs.architecture, DecoderArchitecture)
-        and config.rollout.backend == "native"
-        and backend_of(config.train).runs_decoder
+    has_decoder, is_native = (
+        isinstance(inputs.architecture, DecoderArchitecture),
+        config.rollout.backend == "native",
     )
+    has_one_decoder = has_decoder and is_native and backend_of(config.train).runs_decoder
     rounds_alike = config.model.exact_logprobs and not config.rollout.precision
-    return rounds_alike and has_one_decoder and config.rolls_out
+    return Promises(
+        no_gap=rounds_alike and has_one_decoder and config.rolls_out,
+        prefix_cache=has_decoder or not is_native,
+    )
 
 
 def _model_of(trainer: Trainer) -> Model:

@@ -20,6 +20,7 @@ _MAY_CHANGE = (
     "run.saved_episodes",
     "run.saved_routes",
     "run.saved_images",
+    "run.trackers",
     "model.device",
     "task.reward_timeout_s",
     "task.reward_workers",

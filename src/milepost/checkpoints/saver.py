@@ -41,7 +41,7 @@ class Saver:
         try:
             self._progress.phase("saving")
             if error_type is not RankLost:
-                await self._save()
+                await self.save()
         except Exception as error:
             if not error_type:
                 raise
@@ -62,10 +62,9 @@ class Saver:
     def end_step(self, step: int) -> None:
         self._step, self._states = step, deepcopy({name: part.state() for name, part in self._parts.items()})
 
-    async def save_if_due(self) -> None:
-        if self._step and self._checkpointer.is_due(self._step):
-            await self._save()
+    def is_due(self) -> bool:
+        return self._step is not None and self._checkpointer.is_due(self._step)
 
-    async def _save(self) -> None:
+    async def save(self) -> None:
         if self._step:
             await self._checkpointer.save(self._step, self._states)

@@ -65,7 +65,7 @@ class DiffusionConfig(Section):
 
 
 _OF_ANY_RUN = {
-    "run": "dir steps seed",
+    "run": "dir steps seed trackers",
     "model": "path device precision exact_logprobs",
     "data": "path prompt_key label_key image_key",
     "task": "reward group_reward reward_timeout_s reward_workers",

@@ -34,6 +34,8 @@ class RunConfig(Section):
     """Write their tokens' experts too, for `rollout.replay`. They take many times the room."""
     saved_images: bool = True
     """Write their images under `images/`, each once. `rollout.replay` needs them."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Converted] = ()
+    """[Where else](trackers.md) metrics and evaluations go: `tensorboard`, `wandb` or both."""
 
 
 class ModelConfig(Section):

@@ -21,7 +21,7 @@ from milepost.observe.metrics import (
     update_metrics,
 )
 from milepost.observe.recorder import Recorder
-from milepost.observe.run_folder import writing
+from milepost.observe.run_folder import RunFolder, writing
 from milepost.observe.samples import GRID_SUFFIX, HELD_OUT
 from milepost.observe.steps import list_steps, step_name
 from milepost.observe.text import json_line
@@ -36,17 +36,6 @@ class FlowRecorder(Recorder[FlowLesson]):
     _grid: bytes | None = None
     """Of the step under way, if it was ready before the trainer was."""
 
-    def held_out(self, name: str, groups: Sequence[Group]) -> None:
-        """Saves a set's grid, and that beside the set's first, which had the same prompts and noise."""
-        # With its dots quoted too, no name can lead out of the folder.
-        folder = self.folder.samples / HELD_OUT / quote(name, safe="").replace(".", "%2E")
-        path = folder / f"{step_name(groups[0].version)}{GRID_SUFFIX}"
-        with writing(path):
-            folder.mkdir(parents=True, exist_ok=True)
-            atomic.write_file(path, draw_grid(groups))
-            if (first := next(iter(list_steps(folder, GRID_SUFFIX).values()))) != path:
-                atomic.write_file(folder / _BEFORE_AND_AFTER, side_by_side(first, path))
-
     def finish(self, has_learnt: bool) -> None:
         for path in sorted((self.folder.samples / HELD_OUT).glob(f"*/{_BEFORE_AND_AFTER}")):
             self.progress.note(f"Held-out samples before and after are in {path}")
@@ -59,13 +48,13 @@ class FlowRecorder(Recorder[FlowLesson]):
     def _write_samples(self, step: int, groups: Sequence[Group], lesson: FlowLesson) -> None:
         if not self._saved_episodes:
             return
-        tiles = {
-            e.id: [down, across] for down, row in enumerate(tiled(groups)) for across, e in enumerate(row)
-        }
+        rows = tiled(groups)
+        tiles = {e.id: [down, across] for down, row in enumerate(rows) for across, e in enumerate(row)}
         lines = (
             json_line(
                 _describe(group, episode)
                 | {"advantage": lesson.advantages.get(episode.id), "tile": tiles.get(episode.id)}
+                | {"grid": [len(rows), max(map(len, rows))]}
             )
             for group in groups
             for episode in group.episodes
@@ -99,8 +88,18 @@ class FlowRecorder(Recorder[FlowLesson]):
         yield from training_warnings(metrics, self._exact)
         if not lesson.shares:
             yield "no episode was scored, so nothing was trained."
-        else:
-            yield from self._nothing_to_learn(lesson.has_learnt, metrics, "images")
+
+
+def write_held_out(run: RunFolder, name: str, groups: Sequence[Group]) -> None:
+    """Saves a set's grid, and that beside the set's first, which had the same prompts and noise."""
+    # With its dots quoted too, no name can lead out of the folder.
+    folder = run.samples / HELD_OUT / quote(name, safe="").replace(".", "%2E")
+    path = folder / f"{step_name(groups[0].version)}{GRID_SUFFIX}"
+    with writing(path):
+        folder.mkdir(parents=True, exist_ok=True)
+        atomic.write_file(path, draw_grid(groups))
+        if (first := next(iter(list_steps(folder, GRID_SUFFIX).values()))) != path:
+            atomic.write_file(folder / _BEFORE_AND_AFTER, side_by_side(first, path))
 
 
 def _describe(group: Group, episode: DiffusionEpisode) -> dict[str, Any]:

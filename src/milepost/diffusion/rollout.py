@@ -1,6 +1,7 @@
 """A diffusion model's group: drawn as a batch, and scored while its engine draws the next."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class FlowRollout(Rollout[Caption]):
             return await engine.draw(order)
 
         async with self.fleet.router.session(group.placement):
+            began = time.time()
             passes = await self.fleet.on_engine(group.placement, group.id, draw)
         rows = [(drawn, row) for drawn in passes for row in range(len(drawn.pixels))]
         episodes = [
@@ -49,4 +51,7 @@ class FlowRollout(Rollout[Caption]):
             )
             for sample, (drawn, row) in enumerate(rows)
         ]
-        return await results_of([asyncio.create_task(self.task.score(Played(e))) for e in episodes])
+        for episode in episodes:
+            group.stopwatch.sampled(episode.id, began, episode.drawn_by)
+        scorings = [self._score(Played(episode), group.stopwatch) for episode in episodes]
+        return await results_of(list(map(asyncio.create_task, scorings)))

@@ -1,6 +1,7 @@
 """A step's line in `metrics.jsonl`, and the warnings that it calls for."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from statistics import fmean, pstdev
 from typing import get_args
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import Episode, Floats, Limit, Score, Usage, all_equal
+from milepost.schedule.stopwatch import REWARD, SAMPLING, TOOLS
+from milepost.trace import Episode, Floats, Group, Limit, Score, Usage, all_equal
 from milepost.trainers import Update
 from milepost.trainers.routing import total_of
 
@@ -18,8 +20,7 @@ _OF_ROLLOUT = ("reward/", "correction/", "logprob_drift/", "staleness/", "queue/
 
 def step_metrics(version: int, batch: Batch, lesson: Lesson) -> Metrics:
     """`version` is that of the weights which the trainer held when the step began."""
-    episodes = [episode for group in batch.groups for episode in group.episodes]
-    return batch_metrics(version, batch, training_metrics(version, lesson)) | _rollout(episodes)
+    return batch_metrics(version, batch, training_metrics(version, lesson)) | _rollout(batch.groups)
 
 
 def batch_metrics(version: int, batch: Batch, of_training: Metrics) -> Metrics:
@@ -29,6 +30,15 @@ def batch_metrics(version: int, batch: Batch, of_training: Metrics) -> Metrics:
 
 def training_metrics(version: int, lesson: Lesson) -> Metrics:
     return {**_training(lesson), **_critic(lesson), **_exactness(version, lesson), **_routing(lesson)}
+
+
+def episode_times(groups: Sequence[Group]) -> Metrics:
+    """The seconds that an episode spent on each thing, on average."""
+    episodes = [group.stretches.get(episode.id, ()) for group in groups for episode in group.episodes]
+    seconds = dict.fromkeys((SAMPLING, TOOLS, REWARD), 0.0)
+    for stretch in chain.from_iterable(episodes):
+        seconds[stretch.kind] += stretch.ended - stretch.began
+    return {f"time/episode_{kind}": total / len(episodes) for kind, total in seconds.items()}
 
 
 def without_rollout(metrics: Metrics) -> Metrics:
@@ -69,6 +79,7 @@ def _rewards(batch: Batch) -> Metrics:
         "reward/mean": _mean(rewards),
         "reward/mean_unfiltered": _mean(score.reward for score in batch.scores if score.reward is not None),
         "reward/std": pstdev(rewards) if rewards else None,
+        "reward/scored": sum(score.reward is not None for score in batch.scores),
         "reward/unscored": sum(score.reward is None for score in batch.scores),
         "reward/failed": sum(score.failure is not None for score in batch.scores),
         "reward/flat_groups": fmean(group.is_flat for group in batch.groups),
@@ -174,7 +185,8 @@ def _schedule(version: int, batch: Batch) -> Metrics:
     }
 
 
-def _rollout(episodes: list[Episode]) -> Metrics:
+def _rollout(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
     lengths = [episode.trace.sampled_tokens for episode in episodes]
     usage = sum((episode.usage for episode in episodes), Usage())
     turns = [turn for episode in episodes for turn in episode.turns]
@@ -189,8 +201,18 @@ def _rollout(episodes: list[Episode]) -> Metrics:
         "episode/malformed_calls": sum(turn.malformed_call for turn in turns),
         **{f"episode/limit/{name}": fmean(e.limit == name for e in episodes) for name in get_args(Limit)},
         "cache/hit_rate": usage.cached_tokens / usage.prompt_tokens if usage.prompt_tokens else None,
+        "cache/reusable": 1 - sum(map(_new_tokens, groups)) / usage.prompt_tokens
+        if usage.prompt_tokens
+        else None,
         "cache/preemptions": usage.preemptions,
     }
+
+
+def _new_tokens(group: Group) -> int:
+    """Those given to the model that an engine must compute even if it forgets nothing of the group."""
+    given = [span for episode in group.episodes for span in episode.trace.spans() if not span.sampled]
+    openings = {(span.tokens.tobytes(), span.images): len(span.tokens) for span in given if not span.parent}
+    return sum(openings.values()) + sum(len(span.tokens) for span in given if span.parent)
 
 
 def _spans_an_update(episode: Episode) -> bool:

@@ -63,11 +63,8 @@ class Ownership:
         left_by_a_killed_claim = {_LOCK, _MARKER + atomic.PARTIAL}
         if not marker and self._path.exists() and set(os.listdir(self._path)) - left_by_a_killed_claim:
             raise self.refusal("holds files that are not a Milepost run's")
-        if marker and marker.get("format_version") != FORMAT_VERSION:
-            raise self.refusal(
-                f"has format version {marker.get('format_version')}, which is newer than this Milepost reads",
-                f"Upgrade to Milepost {marker['milepost_version']} or later",
-            )
+        if marker and (refusal := too_new(marker)):
+            raise self.refusal(*refusal)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -88,3 +85,13 @@ def read_marker(folder: Path) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return marker if isinstance(marker, dict) and "milepost_version" in marker else None
+
+
+def too_new(marker: dict[str, Any]) -> tuple[str, str] | None:
+    """The reason and the remedy, if this Milepost cannot read that run."""
+    if marker.get("format_version") == FORMAT_VERSION:
+        return None
+    return (
+        f"has format version {marker.get('format_version')}, which is newer than this Milepost reads",
+        f"Upgrade to Milepost {marker['milepost_version']} or later",
+    )

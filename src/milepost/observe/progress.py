@@ -50,6 +50,9 @@ class Progress:
     def warn(self, text: str) -> None:
         print_text(f"warning: {self._label}{text}", sys.stderr)
 
+    def diagnose(self, text: str) -> None:
+        print_text(f"diagnosis: {self._label}{text}", sys.stderr)
+
     def phase(self, text: str) -> None:
         """Say what the run is doing now. Cheap: a terminal shows it at its next redraw."""
         self._status.update(self._task, description=printable(self._label + " ".join(text.split())))

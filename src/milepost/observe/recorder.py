@@ -5,27 +5,41 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+from milepost.config import Config
 from milepost.engines.fleet import Fleet
 from milepost.engines.router import Activity
-from milepost.observe.metrics import Metrics, without_rollout
+from milepost.observe.diagnoses import Diagnoses
+from milepost.observe.metrics import Metrics, episode_times, without_rollout
 from milepost.observe.progress import Progress
 from milepost.observe.run_folder import RunFolder
 from milepost.schedule.ledger import Batch
-from milepost.trace import Group
+from milepost.trace import Group, Stretch
 
 L = TypeVar("L")
+
+
+class Promises(NamedTuple):
+    """What a run's engines should give, so that its absence is a fault."""
+
+    no_gap: bool
+    prefix_cache: bool
 
 
 class Recorder(ABC, Generic[L]):
     """`L` is what its run's learner says of a step."""
 
     def __init__(
-        self, folder: RunFolder, progress: Progress, fleet: Fleet, exact: bool, is_supervised: bool = False
+        self, folder: RunFolder, progress: Progress, fleet: Fleet, config: Config, promises: Promises
     ) -> None:
-        self._is_supervised = is_supervised
-        self.folder, self.progress, self._fleet, self._exact = folder, progress, fleet, exact
+        """Once the folder has begun."""
+        self.folder, self.progress, self._fleet, self._exact = folder, progress, fleet, promises.no_gap
+        self._is_supervised = config.is_supervised
+        self._diagnoses = Diagnoses(
+            config, promises.prefix_cache, folder.read_metrics(), folder.read_diagnoses()
+        )
+        self._parts: list[Stretch] = []
         self._times: dict[str, float] = {}
         self._step_began: Activity | None = None
         self._restarts = 0
@@ -35,11 +49,19 @@ class Recorder(ABC, Generic[L]):
         """Times one part of the step under way. The first part starts the step's clock."""
         self.progress.phase(part)
         self._step_began = self._step_began or self._fleet.router.activity()
-        began = time.monotonic()
+        began, stamp = time.monotonic(), time.time()
         try:
             yield
         finally:
-            self._times[f"time/{part}"] = time.monotonic() - began
+            seconds = self._times[f"time/{part}"] = time.monotonic() - began
+            self._parts.append(Stretch(part, stamp, stamp + seconds))
+
+    @contextmanager
+    def after_step(self, step: int, part: str) -> Iterator[None]:
+        """Times what the trainer waits for between two steps."""
+        began = time.time()
+        yield
+        self.folder.write_timeline(step, [Stretch(part, began, time.time(), (step, step))])
 
     @contextmanager
     def preparing(self, batch: Batch) -> Iterator[None]:
@@ -52,18 +74,21 @@ class Recorder(ABC, Generic[L]):
 
     def step(self, step: int, batch: Batch, lesson: L) -> None:
         self._write_samples(step, batch.groups, lesson)
+        self._write_timeline(step, batch.groups)
         metrics: Metrics = {"step": step, **self._metrics(step - 1, batch, lesson)}
         if self._is_supervised:
             metrics = without_rollout(metrics)
-        metrics["engines/restarts"], self._restarts = (
-            self._fleet.restarts - self._restarts,
-            self._fleet.restarts,
-        )
-        metrics |= self._end_timing()
+        metrics["engines/restarts"] = self._fleet.restarts - self._restarts
+        self._restarts = self._fleet.restarts
+        metrics |= self._end_timing() | episode_times(batch.groups)
         self.folder.write_metrics(metrics)
         self.progress.step(metrics)
         for warning in self._warnings(batch, lesson, metrics):
             self.progress.warn(f"step {step}: {warning}")
+        for finding in self._diagnoses.after(metrics):
+            self.folder.write_diagnosis({"step": step, **finding._asdict()})
+            if finding.text:
+                self.progress.diagnose(f"step {step}: {finding.text}")
 
     def finish(self, has_learnt: bool) -> None:
         outcome = "The trained model is" if has_learnt else "No step had a gradient. The untrained model is"
@@ -82,12 +107,11 @@ class Recorder(ABC, Generic[L]):
     @abstractmethod
     def _warnings(self, batch: Batch, lesson: L, metrics: Metrics) -> Iterator[str]: ...
 
-    def _nothing_to_learn(self, has_learnt: bool, metrics: Metrics, samples: str) -> Iterator[str]:
-        if not has_learnt and metrics["reward/flat_groups"] == 1:
-            yield (
-                "every group's rewards have been equal, so there has been nothing to learn. "
-                f"Check the reward against the {samples} in {self.folder.samples}."
-            )
+    def _write_timeline(self, step: int, groups: Sequence[Group]) -> None:
+        parts, self._parts = self._parts, []
+        versions = {"update": (step, step)}
+        own = [part._replace(versions=versions.get(part.kind, (step - 1, step - 1))) for part in parts]
+        self.folder.write_timeline(step, own, groups)
 
     def _end_timing(self) -> Metrics:
         """All that depends on the clock is under `time/`, so that the rest of a row can be compared."""

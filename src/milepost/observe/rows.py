@@ -8,7 +8,7 @@ from milepost.runtime import atomic
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    return [row for line in _whole_lines(path) if (row := _parse(line))]
+    return [row for line in _whole_lines(path) if (row := parse_row(line))]
 
 
 def cut_rows(path: Path, last_step: int, archive: Path) -> None:
@@ -18,7 +18,7 @@ def cut_rows(path: Path, last_step: int, archive: Path) -> None:
     kept: list[bytes] = []
     cut: list[bytes] = []
     for line in _whole_lines(path):
-        row = _parse(line)
+        row = parse_row(line)
         (kept if row and row["step"] <= last_step else cut).append(line)
     archived = _whole_lines(archive)
     if cut and archived[-len(cut) :] != cut:  # An earlier try may have been killed between the two writes.
@@ -31,7 +31,7 @@ def _whole_lines(path: Path) -> list[bytes]:
     return [line + b"\n" for line in path.read_bytes().split(b"\n")[:-1]] if path.is_file() else []
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def parse_row(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except ValueError:

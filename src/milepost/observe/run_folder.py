@@ -2,7 +2,8 @@
 
 import asyncio
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -20,16 +21,20 @@ from milepost.observe.samples import (
     IMAGES,
     KEPT_SUFFIX,
     ROUTES_SUFFIX,
+    TOKENIZER,
     encode_sequences,
     write_images,
     write_samples,
 )
 from milepost.observe.steps import list_steps, read_model_step, step_name, write_model_step
 from milepost.observe.text import json_line
+from milepost.observe.timeline import timeline_lines
+from milepost.observe.trackers import Trackers
 from milepost.runtime import atomic
-from milepost.trace import Group
+from milepost.trace import Group, Stretch
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, FINAL, SAMPLES, TIMELINE = "checkpoints", "final", "samples", "timeline"
+CONFIG, METRICS, EVALS, DIAGNOSES = "config.toml", "metrics.jsonl", "evals.jsonl", "diagnoses.jsonl"
 _HEAD_START_S = 0.2
 """For the trainer, to queue up enough work that the GPU does not notice."""
 _PREPARING_PAUSE_S = 0.001
@@ -39,9 +44,10 @@ _PREPARING_PAUSE_S = 0.001
 class RunFolder:
     """Constructing one writes nothing. An existing run's folder is locked until the `with` block ends."""
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: RunConfig, warn: Callable[[str], None] = warnings.warn) -> None:
+        self.trackers = Trackers(config, warn)
         self.path = config.dir
-        self.config_file = self.path / "config.toml"
+        self.config_file = self.path / CONFIG
         self.checkpoints = self.path / CHECKPOINTS
         self.logs = self.path / "logs"
         self.scratch = self.path / "scratch"
@@ -49,11 +55,13 @@ class RunFolder:
         self.weights = self.path / "weights"
         self.saved_episodes, self.has_begun = config.saved_episodes, False
         self._config = config
-        self._metrics = self.path / "metrics.jsonl"
-        self._evals = self.path / "evals.jsonl"
+        self._metrics = self.path / METRICS
+        self._evals = self.path / EVALS
+        self._diagnoses = self.path / DIAGNOSES
+        self._timeline = self.path / TIMELINE
         self._superseded = self.path / "superseded.jsonl"
-        self.samples = self.path / "samples"
-        self._final = self.path / "final"
+        self.samples = self.path / SAMPLES
+        self._final = self.path / FINAL
         self._ownership = Ownership(self.path)
         self._encoded: dict[str, list[bytes]] = {}
 
@@ -61,6 +69,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.trackers.close(has_failed=exception[0] is not None)
         self._ownership.release()
 
     def has_results(self) -> bool:
@@ -96,20 +105,46 @@ class RunFolder:
             cut_rows(self._metrics, step, self._superseded)
             is_measured_again = not step or (config.eval and config.eval.is_due(step, config.run.steps))
             cut_rows(self._evals, step - 1 if is_measured_again else step, self._superseded)
+            cut_rows(self._diagnoses, step, self._superseded)
             self._remove_leftovers_after(step)
+            self._timeline.mkdir(exist_ok=True)
             settings = config.model_dump(exclude_none=True)
             settings["run"]["dir"] = "."  # So that a copy's config resumes the copy.
             atomic.write_file(self.config_file, tomli_w.dumps(settings).encode())
+        self.trackers.start(settings, step)
         self.has_begun = True
 
     def write_metrics(self, metrics: Mapping[str, float | int | None]) -> None:
-        self._append(self._metrics, metrics)
+        self._append(self._metrics, [json_line(metrics)])
+        self.trackers.log_step(metrics)
 
     def write_eval(self, record: Mapping[str, Any]) -> None:
-        self._append(self._evals, record)
+        self._append(self._evals, [json_line(record)])
+        self.trackers.log_evaluation(record)
+
+    def write_diagnosis(self, record: Mapping[str, Any]) -> None:
+        self._append(self._diagnoses, [json_line(record)])
+
+    def write_timeline(self, step: int, trainer: Sequence[Stretch], groups: Sequence[Group] = ()) -> None:
+        """Adds to what that step has already."""
+        lines = timeline_lines(trainer, groups, self._config.saved_episodes)
+        self._append(self._timeline / f"{step_name(step)}.jsonl", lines)
+
+    def write_tokenizer(self, tokenizer: Any) -> None:
+        """Of those that transformers has, only the ones that run on `tokenizers` are a single file."""
+        if self.saved_episodes and (backend := getattr(tokenizer, "backend_tokenizer", None)):
+            with writing(path := self.samples / TOKENIZER):
+                self.samples.mkdir(exist_ok=True)
+                atomic.write_file(path, backend.to_str().encode())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return read_rows(self._metrics)
 
     def read_evals(self) -> list[dict[str, Any]]:
         return read_rows(self._evals)
+
+    def read_diagnoses(self) -> list[dict[str, Any]]:
+        return read_rows(self._diagnoses)
 
     async def prepare_samples(self, groups: Sequence[Group]) -> None:
         """Does most of the work of `write_samples` ahead, a little at a time. Cancel it at any point."""
@@ -136,7 +171,7 @@ class RunFolder:
 
     def sync(self) -> None:
         """Returns once the metrics and evaluations so far would outlast a power cut."""
-        for path in (self._metrics, self._evals, self.path):
+        for path in (self._metrics, self._evals, self._diagnoses, self.path):
             if path.exists():
                 atomic.sync(path)
 
@@ -148,9 +183,9 @@ class RunFolder:
             write_model_step(folder, self._config.steps)
             self.sync()
 
-    def _append(self, path: Path, record: Mapping[str, Any]) -> None:
+    def _append(self, path: Path, lines: Iterable[bytes]) -> None:
         with writing(path), path.open("ab") as file:
-            file.write(json_line(record))
+            file.writelines(lines)
 
     def _set_aside_models_after(self, step: int) -> None:
         if (final_step := self.final_step()) is not None:
@@ -166,10 +201,11 @@ class RunFolder:
                 for suffix in (KEPT_SUFFIX, ROUTES_SUFFIX, GRID_SUFFIX):
                     samples.with_suffix(suffix).unlink(missing_ok=True)
                 samples.unlink()
-        for folder in (self.samples / HELD_OUT).glob("*"):
-            for saved_step, grid in list_steps(folder, GRID_SUFFIX).items():
+        grids = [(folder, GRID_SUFFIX) for folder in (self.samples / HELD_OUT).glob("*")]
+        for folder, suffix in [*grids, (self._timeline, ".jsonl")]:
+            for saved_step, file in list_steps(folder, suffix).items():
                 if saved_step > step:
-                    grid.unlink()
+                    file.unlink()
         for folder in (self.snapshots, *self.path.glob(f"final*{atomic.PARTIAL}")):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import to_json
 
-from milepost.observe.text import json_line
+from milepost.observe.text import joined, json_line
 from milepost.runtime import atomic
 from milepost.trace import Episode, Group, Ints, Span
 
@@ -22,6 +22,8 @@ GRID_SUFFIX = ".webp"
 """Likewise, a diffusion model's samples side by side."""
 HELD_OUT = "held-out"
 """The folder among the records, with a folder of such grids for each held-out set."""
+TOKENIZER = "tokenizer.json"
+"""Among the records: what spells their ids, so that they can be read without the model."""
 IMAGES = "images"
 """The folder beside that of the records, which holds each image under its hash."""
 _COLUMNS = ("tokens", "loss_mask", "logprobs", "versions")
@@ -44,7 +46,7 @@ def write_samples(
             shared = _describe(group, episode, credit) | {"step_episodes": total}
             ends = encoded.get(episode.id) or encode_sequences(episode)
             for own, end in zip(_spans(episode, credit), ends, strict=True):
-                file.write(_joined(json_line(shared | {"spans": own}), end))
+                file.write(joined(json_line(shared | {"spans": own}), end))
     records = (record for _, episode in saved for _, record in episode.trace.sampled_spans())
     if kept := [ids for record in records for ids in record.kept or ()]:
         np.savez(path.with_suffix(KEPT_SUFFIX), counts=list(map(len, kept)), ids=np.concatenate(kept))
@@ -101,14 +103,9 @@ def encode_sequences(episode: Episode) -> list[bytes]:
             {"text": episode.turns[leaf.turn].text, "messages": episode.conversation(leaf.turn)}
         )
         # Numbers need no escaping, and Rust writes them several times as fast.
-        lines.append(_joined(texts, to_json(numbers, inf_nan_mode="null") + b"\n"))
+        lines.append(joined(texts, to_json(numbers, inf_nan_mode="null") + b"\n"))
         seen.update(leaf.path())
     return lines
-
-
-def _joined(line: bytes, other: bytes) -> bytes:
-    """Two lines of one JSON object each, as one."""
-    return b"%b, %b" % (line.removesuffix(b"}\n"), other.removeprefix(b"{"))
 
 
 def _spans(episode: Episode, credit: Sequence[float] | None) -> list[list[dict[str, Any]]]:

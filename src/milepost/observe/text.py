@@ -38,6 +38,11 @@ def json_line(record: Mapping[str, Any]) -> bytes:
     return f"{printable(json.dumps(_strict(record), ensure_ascii=False))}\n".encode()
 
 
+def joined(line: bytes, other: bytes) -> bytes:
+    """Two lines of one JSON object each, as one."""
+    return b"%b, %b" % (line.removesuffix(b"}\n"), other.removeprefix(b"{"))
+
+
 def _strict(value: object) -> object:
     match value:
         case np.ndarray() if value.dtype.kind in "iuf" and np.isfinite(value).all():

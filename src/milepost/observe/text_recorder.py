@@ -6,12 +6,10 @@ from milepost.observe.metrics import Metrics, step_metrics, step_warnings, train
 from milepost.observe.recorder import Recorder
 from milepost.schedule.learner import Lesson
 from milepost.schedule.ledger import Batch
-from milepost.trace import Group, all_equal
+from milepost.trace import Group
 
 
 class TextRecorder(Recorder[Lesson]):
-    _rewards_have_differed = False
-
     def own_step(self, metrics: Metrics) -> None:
         """Of a user's loop, whose batches and clock are its own."""
         self.folder.write_metrics(metrics)
@@ -31,13 +29,4 @@ class TextRecorder(Recorder[Lesson]):
         return step_metrics(version, batch, lesson)
 
     def _warnings(self, batch: Batch, lesson: Lesson, metrics: Metrics) -> Iterator[str]:
-        yield from step_warnings(batch, lesson, metrics, self._exact)
-        if "critic/value" in metrics:  # Its errors give a gradient even where the reward is broken.
-            self._rewards_have_differed |= not all_equal([r for group in batch.groups for r in group.rewards])
-            if not self._rewards_have_differed:
-                yield (
-                    "all rewards have been equal, so the policy learns only the critic's errors. "
-                    f"Check the reward against the replies in {self.folder.samples}."
-                )
-        elif lesson.shares and "teacher_kl" not in metrics:
-            yield from self._nothing_to_learn(lesson.has_learnt, metrics, "replies")
+        return step_warnings(batch, lesson, metrics, self._exact)

@@ -12,6 +12,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from milepost.engines.fleet import Fleet
 from milepost.engines.router import Demand, Placement
 from milepost.runtime.waiting import cancel_all, results_of
+from milepost.schedule.stopwatch import Stopwatch
+from milepost.tasks.seat import Played
 from milepost.tasks.task import Task
 from milepost.trace import Episode, Example, Group
 
@@ -34,6 +36,7 @@ class Round(NamedTuple):
     """Takes a sample's number."""
     version: int
     placement: Placement
+    stopwatch: Stopwatch
 
 
 @dataclass
@@ -77,8 +80,15 @@ class Rollout(ABC, Generic[P]):
             f"{'eval/' * self.held_out}{epoch}/{prompt.example.full_id}{f'~{attempt}' if attempt else ''}"
         )
         seed_of = partial(sample_seed, self.seed, prompt.example.full_id, epoch, attempt=attempt)
-        episodes = await self._play(prompt, Round(group_id, seed_of, version, placement))
-        return Group(group_id, await self.task.score_group(episodes, self.held_out), attempt, version)
+        stopwatch = Stopwatch()
+        episodes = await self._play(prompt, Round(group_id, seed_of, version, placement, stopwatch))
+        with stopwatch.scoring(*(episode.id for episode in episodes if self.task.config.group_reward)):
+            scored = await self.task.score_group(episodes, self.held_out)
+        return Group(group_id, scored, attempt, version, dict(stopwatch.stretches))
+
+    async def _score(self, played: Played, stopwatch: Stopwatch) -> Episode:
+        with stopwatch.scoring(played.episode.id):
+            return await self.task.score(played)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """A language model's group: a session for each episode."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from milepost.engines import Completion, Request
 from milepost.engines.router import Demand
 from milepost.runtime.waiting import results_of
 from milepost.schedule.lengths import ReplyLengths
@@ -35,17 +38,24 @@ class TextRollout(Rollout[Prompt]):
         self.lengths.load_state(state)
 
     async def _play(self, prompt: Prompt, group: Round) -> Sequence[Episode]:
-        group_id, seed_of, version, placement = group
-        generate = partial(self.fleet.generate, placement=placement)
+        group_id, seed_of, version, placement, stopwatch = group
+
+        async def generate(episode_id: str, request: Request) -> Completion:
+            began = time.time()
+            reply = await self.fleet.generate(request, placement)
+            stopwatch.sampled(episode_id, began, reply.sampled.versions)
+            return reply
 
         async def run_episode(sample: int, agent: Agent | None, example: Example | None) -> Episode:
-            seat = Seat(f"{group_id}/{sample}", seed_of(sample), self.policy, generate)
+            episode_id = f"{group_id}/{sample}"
+            seat = Seat(episode_id, seed_of(sample), self.policy, partial(generate, episode_id))
             example = example and replace(example, dataset=prompt.example.dataset)
             async with self.fleet.router.session(placement):
-                played = await self.task.play(seat, prompt, agent, example)
+                with stopwatch.playing(episode_id) if self.task.config.has_sessions else nullcontext():
+                    played = await self.task.play(seat, prompt, agent, example)
             held_tokens = sum(len(span.tokens) for span in played.episode.trace.spans())
             self.lengths.add(max(1, held_tokens - len(prompt.tokens)))
-            return await self.task.score(played)
+            return await self._score(played, stopwatch)
 
         # A source shapes what is trained on. An evaluation measures its own examples.
         if self.task.source and not self.held_out:

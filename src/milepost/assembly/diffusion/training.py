@@ -33,13 +33,14 @@ from milepost.diffusion.files import changed_file
 from milepost.diffusion.learner import FlowLearner, FlowLesson
 from milepost.diffusion.losses import loss_of
 from milepost.diffusion.model import FlowModel
-from milepost.diffusion.recorder import FlowRecorder
+from milepost.diffusion.recorder import FlowRecorder, write_held_out
 from milepost.diffusion.rollout import Caption, FlowRollout
 from milepost.diffusion.trainer.device import DeviceFlowTrainer
 from milepost.diffusion.trainer.protocol import FlowTrainer, TrainerSettings
 from milepost.diffusion.trainer.sharded import ShardedFlowTrainer
 from milepost.engines.fleet import Fleet
 from milepost.evaluation import External, HeldOutLoss, Measure, Snapshots, check_external
+from milepost.observe.recorder import Promises
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.buffer import Buffer
 from milepost.schedule.demonstrations import Demonstrations
@@ -122,11 +123,10 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
     thread = stack.enter_context(WorkThread("trainer", hardware.make_current, layout.own_device))
     learner = FlowLearner(trainer, plan.settings, plan.advantage)
     fleet, evaluation_fleet = _build_fleets(plan, trainer, threads) if config.rolls_out else (NoFleet(), None)
-    recorder = FlowRecorder(folder, progress, fleet, config.model.exact_logprobs, config.is_supervised)
     copy_weights = partial(trainer.snapshot, whole_state=False, copy=True)
     snapshots = Snapshots(folder.snapshots, copy_weights, partial(export, plan.blueprint, is_brief=True))
     if config.rolls_out:
-        sampling = _sampling(plan, fleet, evaluation_fleet, snapshots, recorder)
+        sampling = _sampling(plan, fleet, evaluation_fleet, snapshots)
     else:
         sampling = _supervision(plan, fleet, learner, thread, snapshots)
 
@@ -135,6 +135,7 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
     checkpointer = Checkpointer(
         folder, config, trainer, lambda weights, path: weights.write(path), plan.fingerprints, progress.warn
     )
+    promises = Promises(no_gap=config.model.exact_logprobs, prefix_cache=False)
     return Run(
         adapter="",
         first_step=start.step + 1,
@@ -150,7 +151,7 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
         trainer_thread=thread,
         evaluator=build_evaluator(plan, sampling.measure),
         saver=Saver(checkpointer, {"scheduler": sampling.scheduler, "learner": learner}, start, progress),
-        recorder=recorder,
+        recorder=FlowRecorder(folder, progress, fleet, config, promises),
         export=partial(export, plan.blueprint),
         describe=partial(describe_run, plan, plan.layout, plan.blueprint, plan.settings, plan.examples),
     )
@@ -179,9 +180,7 @@ def _build_fleets(plan: _Plan, trainer: FlowTrainer, threads: int) -> tuple[Flee
     ) if site else None
 
 
-def _sampling(
-    plan: _Plan, fleet: Fleet, evaluation_fleet: Fleet | None, snapshots: Snapshots, recorder: FlowRecorder
-) -> Sampling:
+def _sampling(plan: _Plan, fleet: Fleet, evaluation_fleet: Fleet | None, snapshots: Snapshots) -> Sampling:
     config, measure = plan.config, None
     rollouts = {
         name: FlowRollout(
@@ -193,7 +192,7 @@ def _sampling(
     scheduler = build_scheduler(config, plan.buffer, rollouts, prompts)
     if config.eval:
         engines = evaluation_fleet or fleet
-        sets = build_sets(config, plan.examples, engines, plan.tasks, recorder.held_out)
+        sets = build_sets(config, plan.examples, engines, plan.tasks, partial(write_held_out, plan.folder))
         measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
     return Sampling(fleet, evaluation_fleet, scheduler, measure)
 
