@@ -35,6 +35,8 @@ Overrides = Annotated[
 ]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face folder or hub name.")]
 Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu or cuda.")]
+Port = Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")]
+Host = Annotated[str, typer.Option(metavar="H", help="The address to listen on.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the Python files that come with the model.")
 ]
@@ -64,10 +66,34 @@ def _options(
 
 
 @app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path(),
+) -> None:
+    """Write a commented config and a task file that run as they are."""
+    with _reporting_failures():
+        from milepost.starter import write_starter
+
+        print_text(write_starter(folder), sys.stdout)
+
+
+@app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model as a config file describes. The same command again resumes."""
     with _reporting_failures():
         milepost.train(config, overrides or ())
+
+
+@app.command()
+def view(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR", help="Runs, or folders of runs.")],
+    port: Port = 8642,
+    host: Host = "127.0.0.1",
+) -> None:
+    """Show live and finished runs in a browser: curves, diagnoses, a timeline and episodes."""
+    with _serving(host, port) as listener:
+        from milepost.dashboard import serve_dashboard
+
+        serve_dashboard(run_dirs, listener, lambda text: print_text(text, sys.stdout))
 
 
 @app.command("eval")
@@ -219,8 +245,8 @@ def data(
 @app.command()
 def serve(
     model: Model,
-    port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 30000,
-    host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Port = 30000,
+    host: Host = "127.0.0.1",
     device: Device = "auto",
     precision: Annotated[
         str, typer.Option(metavar="P", help="auto, bf16, fp32, fp8, int4, mxfp8, mxfp4 or nvfp4.")
@@ -245,10 +271,7 @@ def serve(
     image_args: ImageArgs = "{}",
 ) -> None:
     """Serve a model over HTTP, in SGLang's format. The token is $MILEPOST_TOKEN, or else is printed."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # A server has nothing to save, and an orderly exit would wait for a download or a read of weights.
-        signal.signal(number, lambda *_: os._exit(0))
-    with _reporting_failures(), _listen(host, port) as listener:
+    with _serving(host, port) as listener:
         from milepost.engines.http.command import serve_from_flags
 
         serve_from_flags(
@@ -280,14 +303,15 @@ def _read_image_args(table: str) -> dict[str, object]:
         ) from None
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    if not 0 <= port <= 65535:
-        raise InputError(f"--port is {port}, but must be from 0 to 65535.")
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot listen on --host {host!r} at --port {port}: {error}") from error
+@contextmanager
+def _serving(host: str, port: int) -> Iterator[socket.socket]:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A server has nothing to save, and an orderly exit would wait for a download or a read of weights.
+        signal.signal(number, lambda *_: os._exit(0))
+    from milepost.runtime.http import listen
+
+    with _reporting_failures(), listen(host, port) as listener:
+        yield listener
 
 
 def _write_until_closed(lines: Iterable[bytes]) -> None:
