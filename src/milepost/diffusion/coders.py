@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -22,6 +20,7 @@ from milepost.diffusion.trace import Pixels
 from milepost.errors import InputError
 from milepost.hardware import upload
 from milepost.images import Image
+from milepost.runtime.quiet import without_progress_bars, without_warnings
 
 
 class Coders:
@@ -29,8 +28,9 @@ class Coders:
         self._family, self._device, files = blueprint.family, device, blueprint.files
         self._readers = ThreadPoolExecutor(thread_name_prefix="images")
         try:
-            with _without_progress_bars():
-                pipeline = _import_pipeline(self._family.pipeline)
+            with without_warnings(transformers.logging):  # They are about image processors, which none uses.
+                pipeline = getattr(diffusers(), self._family.pipeline)
+            with without_progress_bars(diffusers().logging, transformers.logging):
                 parts = dict(_load_networks(blueprint, device)) | {TRANSFORMER: blueprint.hollow.body}
                 self._pipeline = pipeline.from_pretrained(files.whole, **dict.fromkeys(files.absent) | parts)
         except (InputError, torch.OutOfMemoryError):
@@ -84,26 +84,3 @@ def _load_networks(blueprint: Blueprint, device: torch.device) -> Iterator[tuple
                     f"in its {name}, {len(missing)} weights are missing, such as {missing[0]}"
                 )
             yield name, part.to(device).requires_grad_(False)
-
-
-def _import_pipeline(name: str) -> Any:
-    """Without transformers' advice on image processors, which no pipeline here uses."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        return getattr(diffusers(), name)
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """They would write over the run's own."""
-    shown = [own for own in (diffusers().logging, transformers.logging) if own.is_progress_bar_enabled()]
-    for library in shown:
-        library.disable_progress_bar()
-    try:
-        yield
-    finally:
-        for library in shown:
-            library.enable_progress_bar()

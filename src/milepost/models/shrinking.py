@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from transformers.utils import logging
 
 from milepost.models.general.architecture import CHOSEN_KEYS
 from milepost.models.general.blueprint import Blueprint, blocks_of, reference_kernels
+from milepost.runtime.quiet import without_warnings
 from milepost.trace import Ints
 
 VOCAB_SIZE = 512
@@ -48,7 +47,8 @@ def shrunken(blueprint: Blueprint) -> Any:
     kinds = _kinds_of_layer(blueprint.hollow(torch.float32))
     for narrow, shallow in itertools.product([True, False], repeat=2):
         try:
-            with _quietly(), torch.random.fork_rng(devices=[]):
+            # The warnings would be about sizes that the user never chose.
+            with without_warnings(logging), torch.random.fork_rng(devices=[]):
                 small = dataclasses.replace(blueprint, config=_shrink(blueprint.config, narrow, shallow))
                 hollow = small.hollow(torch.float32)
                 if hollow.num_parameters() <= _MAX_PARAMETERS and _kinds_of_layer(hollow) == kinds:
@@ -185,14 +185,3 @@ def _stirred(modules: Any) -> Any:
     with reference_kernels(modules):
         modules(input_ids=torch.arange(2, 8)[None], use_cache=True)
     return modules
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Its warnings would be about sizes that the user never chose."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)

@@ -1,8 +1,7 @@
 """Chooses between a model's own weights and a shrunken copy, and runs every check."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from milepost.models.pretrained import (
 )
 from milepost.models.shrinking import VOCAB_SIZE, shrunken, shrunken_ids
 from milepost.models.vision.processor import ImageProcessor, Vision
+from milepost.runtime.quiet import without_progress_bars
 from milepost.verification.checks import BYTES_PER_PARAMETER, Checks
 from milepost.verification.report import Outcome, Report, Skipped
 from milepost.verification.template import check_template
@@ -56,7 +56,7 @@ def _verify(config: ModelConfig, shrink: bool) -> Report:
     blueprint = read_blueprint(files, config.trust_remote_code)
     title = f"{config.path} ({blueprint.config.model_type})"
     vision = read_vision(files, blueprint, config.image_args)
-    with _without_progress_bars(), tempfile.TemporaryDirectory() as scratch:
+    with without_progress_bars(logging), tempfile.TemporaryDirectory() as scratch:
         try:
             shape = architecture_of(blueprint, vision)
         except FailedCheck as failure:
@@ -123,14 +123,3 @@ def _outcome(check: str, run: Callable[[], str]) -> Outcome:
         return Outcome(check, "skip", str(reason))
     except Exception as error:
         return Outcome(check, "FAIL", one_line(error))
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    was_enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            logging.enable_progress_bar()
