@@ -4,6 +4,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from milepost.diffusion.coders import Coders
 from milepost.diffusion.engine.engine import FlowEngine, Order
@@ -38,6 +39,17 @@ def test_without_noise_it_draws_what_the_pipeline_does(pipelines, family, guidan
     assert abs(ours.pixels - theirs).max() < ROUNDING
     other = draw_with(load_pipeline(pipelines(family)), family, "4", SEEDS, 5, guidance, negative, device)
     assert abs(ours.pixels - other).max() > 4 * ROUNDING
+
+
+def test_a_long_prompt_is_cut_without_a_warning(pipelines, caplog, monkeypatch):
+    coders, verbosity = Coders(blueprint_of(pipelines("sd3"), "sd3"), CPU), diffusers.logging.get_verbosity()
+    for library in (diffusers.logging, transformers.logging):
+        monkeypatch.setattr(library.get_logger(), "propagate", True)
+    caplog.clear()
+    condition = coders.encode_prompts([PROMPT * 50, PROMPT * 60])
+    assert not caplog.records
+    assert torch.equal(*condition["encoder_hidden_states"])
+    assert diffusers.logging.get_verbosity() == verbosity
 
 
 def test_wan_2_2_draws_what_its_pipeline_does(pipelines):

@@ -40,7 +40,9 @@ class Coders:
 
     @torch.no_grad()
     def encode_prompts(self, prompts: Sequence[str]) -> Condition:
-        return self._family.encode_prompts(self._pipeline, prompts, self._device)
+        # Stable Diffusion's pipeline would print the end of each prompt that it cuts, at every step.
+        with without_warnings(diffusers().logging, transformers.logging):
+            return self._family.encode_prompts(self._pipeline, prompts, self._device)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> tuple[Tensor, Tensor]:
