@@ -1,6 +1,7 @@
 """What the parcel transports share, with the receiver in a second process."""
 
 import multiprocessing
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -147,10 +148,18 @@ def test_a_parcel_is_refused_after_closing(transport, remotely):
         remotely(engine.receive, stale)
 
 
-@pytest.mark.parametrize("name", ["shared-memory", "cuda-ipc"])
-def test_a_transport_that_the_machine_lacks_is_refused_with_the_remedy(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "need"),
+    [
+        ("shared-memory", "a Python" if sys.platform == "linux" else "Linux"),
+        ("cuda-ipc", "Linux and an NVIDIA"),
+    ],
+)
+def test_a_transport_that_the_machine_lacks_is_refused_with_the_remedy(name, need, tmp_path, monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert not transport_is_available(name)
-    with pytest.raises(InputError, match=f'weights.transport is "{name}".*Set it to "auto"'):
+    with pytest.raises(
+        InputError, match=f'weights.transport is "{name}", which needs {need}.*Set it to "auto"'
+    ):
         Publisher(name, tmp_path)

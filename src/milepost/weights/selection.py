@@ -8,27 +8,29 @@ from milepost.errors import InputError
 from milepost.weights.broadcast import BroadcastTransport
 from milepost.weights.delta import DeltaTransport
 from milepost.weights.p2p import PeerTransport
-from milepost.weights.parcels import ParcelTransport
-from milepost.weights.parcels.shared_memory import has_shared_memory
+from milepost.weights.parcels import ParcelTransport, shared_memory
 from milepost.weights.protocol import Transport
 
 TransportName = Literal["cuda-ipc", "shared-memory", "p2p", "broadcast", "disk", "disk-delta"]
-_NEEDS = {"shared-memory": "Linux, with memfd_create and /proc", "cuda-ipc": "Linux and an NVIDIA GPU"}
 
 
 def transport_is_available(name: TransportName) -> bool:
+    return not _unmet_need(name)
+
+
+def _unmet_need(name: TransportName) -> str | None:
     match name:
         case "shared-memory":
-            return has_shared_memory()
-        case "cuda-ipc":
-            return has_cuda_ipc()
-    return True
+            return shared_memory.unmet_need()
+        case "cuda-ipc" if not has_cuda_ipc():
+            return "Linux and an NVIDIA GPU"
+    return None
 
 
 def open_transport(name: TransportName, folder: Path, bucket_bytes: int, timeout_s: float) -> Transport:
     """Only the disk transports use the folder, which need not exist yet. `timeout_s` is the engines' own."""
-    if not transport_is_available(name):
-        raise InputError(f'weights.transport is "{name}", which needs {_NEEDS[name]}. Set it to "auto".')
+    if need := _unmet_need(name):
+        raise InputError(f'weights.transport is "{name}", which needs {need}. Set it to "auto".')
     match name:
         case "broadcast":
             return BroadcastTransport(bucket_bytes, timeout_s)

@@ -11,8 +11,10 @@ from milepost.errors import RunError
 from milepost.weights.parcels.message import MemoryAddress
 
 
-def has_shared_memory() -> bool:
-    return sys.platform == "linux" and hasattr(os, "memfd_create") and os.path.isdir(_files_of(os.getpid()))
+def unmet_need() -> str | None:
+    if sys.platform != "linux" or not os.path.isdir(_files_of(os.getpid())):
+        return "Linux, with /proc"
+    return None if hasattr(os, "memfd_create") else "a Python that was built with os.memfd_create"
 
 
 class SharedBuffer:
