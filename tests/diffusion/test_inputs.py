@@ -162,7 +162,9 @@ def test_an_unreadable_image_is_named_with_its_row(refuse):
         (folder / "two red dogs-0.png").write_bytes((folder / "a cat-0.png").read_bytes()[:200])
         return config
 
-    refuse(r"shown\.jsonl: line 2: .*two red dogs-0\.png: an image is damaged", write=write_damaged)
+    refuse(
+        r"shown\.jsonl: line 2: .*dogs-0\.png: an image is damaged.*remove its row\.$", write=write_damaged
+    )
 
 
 def test_a_row_needs_an_image_for_each_frame(refuse, tmp_path):

@@ -61,10 +61,11 @@ def read_examples(
         if demonstrations:
             rows, prompt_key, completion_key = as_conversations(rows, prompt_key, label_key)
             dataset = replace(
-                _interpret(path, rows, prompt_key, "", image_key), label_key=completion_key or prompt_key
+                _interpret(path, rows, prompt_key, "", image_key, captions),
+                label_key=completion_key or prompt_key,
             )
         else:
-            dataset = _interpret(path, rows, prompt_key, label_key, image_key)
+            dataset = _interpret(path, rows, prompt_key, label_key, image_key, captions)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if not dataset.examples:
@@ -91,7 +92,12 @@ def _header_names(prompt_key: str | None, captions: bool) -> set[str]:
 
 
 def _interpret(
-    path: Path, rows: list[Row], prompt_key: str | None, label_key: str | None, image_key: str | None
+    path: Path,
+    rows: list[Row],
+    prompt_key: str | None,
+    label_key: str | None,
+    image_key: str | None,
+    captions: bool,
 ) -> Dataset:
     columns, folder = Columns(rows), path if path.is_dir() else path.parent
     prompt_key = columns.prompt_key(prompt_key, label_key=label_key)
@@ -131,7 +137,7 @@ def _interpret(
         if reply:
             metadata["reference_reply"] = reply
         examples.append(Example(example_id, prompt, labels[position], tools, metadata, row.where))
-    read_images([(example.where, example.messages) for example in examples], folder)
+    read_images([(example.where, example.messages) for example in examples], folder, are_needed=captions)
     return Dataset(path, examples, skipped, label_key, columns.names, image_key)
 
 

@@ -119,7 +119,7 @@ def _split_at_markers(piece: Any) -> list[Any]:
     return [None if part == MARKER else part for part in re.split(f"({MARKER})", piece)]
 
 
-def read_images(prompts: Sequence[tuple[str, list[Message]]], folder: Path) -> None:
+def read_images(prompts: Sequence[tuple[str, list[Message]]], folder: Path, are_needed: bool) -> None:
     """Replaces each `Unread` in its part, on every core. Each prompt comes with its place in the file."""
     parts = [
         (where, part)
@@ -141,9 +141,9 @@ def read_images(prompts: Sequence[tuple[str, list[Message]]], folder: Path) -> N
             key = str(unread.source)
             part["image"] = known.get(key) or known.setdefault(key, unread.read(folder))
         except BadImage as error:
-            raise InputError(
-                f'{where}: {error}. To do without a column of images, set image_key to "".'
-            ) from None
+            without = 'To do without a column of images, set image_key to ""'
+            remedy = "Replace the image, or remove its row" if are_needed else without
+            raise InputError(f"{where}: {error}. {remedy}.") from None
 
     with ThreadPoolExecutor() as threads:
         for start in range(0, len(parts), _ROWS_PER_TURN):
