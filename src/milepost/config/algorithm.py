@@ -4,12 +4,14 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from milepost.config.diffusion import FLOW_ALGORITHMS
 from milepost.config.values import Name, Section
 
 Average = Literal["token", "sequence", "constant"]
 Correction = Literal["truncate", "mask", "none"]
 Estimator = Literal["k1", "k2", "k3"]
 _BUILT_IN = {"advantage": ("grpo", "rloo", "reinforce++", "gae"), "loss": ("ppo", "gspo", "cispo")}
+_BUILT_IN_FOR_FLOWS = {"advantage": ("grpo", "rloo"), "loss": ()}
 
 
 class Recipe(NamedTuple):
@@ -135,11 +137,12 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _names_are_known(self) -> Self:
-        for key, names in _BUILT_IN.items():
-            if (setting := getattr(self, key)) and setting not in names and ":" not in setting:
-                raise ValueError(
-                    f'algorithm.{key} is "{setting}". Give one of {", ".join(names)}, or "file.py:function"'
-                )
+        built_in = _BUILT_IN_FOR_FLOWS if self.name in FLOW_ALGORITHMS else _BUILT_IN
+        for key, names in built_in.items():
+            setting = getattr(self, key)
+            if setting and setting not in names and ":" not in setting and key not in self.idle_settings():
+                choice = f"Give one of {', '.join(names)}, or" if names else "Leave it out, or give"
+                raise ValueError(f'algorithm.{key} is "{setting}". {choice} "file.py:function"')
         return self
 
     @model_validator(mode="after")

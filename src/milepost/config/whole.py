@@ -146,12 +146,8 @@ class Config(Section):
             raise ValueError('model.precision must be "bf16", "fp32" or "auto" for a diffusion model')
         if self.diffusion.negative_prompt and self.diffusion.guidance_under(name) == 1:
             raise ValueError("diffusion.negative_prompt has no effect unless diffusion.guidance is above 1")
-        if self.algorithm.advantage in ("reinforce++", "gae"):
-            raise ValueError('algorithm.advantage must be "grpo", "rloo" or your own for a diffusion model')
         if self.algorithm.own("loss") and self.diffusion.nft_beta != DiffusionConfig().nft_beta:
             raise ValueError("diffusion.nft_beta has no effect with your own algorithm.loss. Remove it")
-        if self.algorithm.loss and not self.algorithm.own("loss"):
-            raise ValueError('algorithm.loss must be "file.py:function" for a diffusion model, or left out')
         return self
 
     @model_validator(mode="after")
