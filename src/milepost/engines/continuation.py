@@ -9,8 +9,6 @@ import numpy as np
 from milepost.engines.protocol import Completion, Request
 from milepost.trace import Sampled, Usage
 
-_PARTIAL_CHARACTER_TOKENS = 4
-
 
 def nothing_yet(request: Request) -> Completion:
     none = np.empty(0, np.int32)
@@ -69,8 +67,7 @@ def ended(
     if len(tokens) == checked or (not checked and reply.finish != "abort"):
         return reply
     if strings := sampling.stop_strings:
-        # A token is at least one byte.
-        start = max(0, checked - max(len(string.encode()) for string in strings) - _PARTIAL_CHARACTER_TOKENS)
+        start = max(0, checked - sampling.stop_reach)
 
         def has_stopped(end: int) -> bool:
             text = decode(tokens[start:end].tolist())

@@ -7,6 +7,8 @@ from milepost.images import Images
 from milepost.models import NamedWeights
 from milepost.trace import Finish, Floats, Ints, Routes, Sampled, Usage
 
+_PARTIAL_CHARACTER_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -19,6 +21,11 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()
     records_routes: bool = False
     """Only for a mixture of experts."""
+
+    @property
+    def stop_reach(self) -> int:
+        """A stop string that a token completes lies within so many tokens, each being at least a byte."""
+        return max(len(string.encode()) for string in self.stop_strings) + _PARTIAL_CHARACTER_TOKENS
 
 
 class Affinity(NamedTuple):

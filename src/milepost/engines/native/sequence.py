@@ -13,8 +13,6 @@ from milepost.models import NOTHING_MORE, Wanted
 from milepost.trace import Finish, Ints, Routes, Sampled, Usage
 
 Decode = Callable[[list[int]], str]
-_PARTIAL_CHARACTER_TOKENS = 4
-
 
 Draw = tuple[int, float, float, Ints | None]
 """A token, its log-probability among the kept ids and among all, and the kept ids unless they are all."""
@@ -84,9 +82,7 @@ class Sequence:
         if self.tokens[-1] in sampling.stop_tokens:
             return "stop"
         if sampling.stop_strings:
-            # A token is at least one byte, so a new match lies within this many of them.
-            reach = max(len(string.encode()) for string in sampling.stop_strings) + _PARTIAL_CHARACTER_TOKENS
-            tail = decode(self.tokens[-min(reach, drawn) :].tolist())
+            tail = decode(self.tokens[-min(sampling.stop_reach, drawn) :].tolist())
             if any(string in tail for string in sampling.stop_strings):
                 return "stop"
         return "length" if drawn == sampling.max_new_tokens else None
