@@ -49,7 +49,7 @@ def open_session(tmp_path_factory):
 
 
 def chatting(session):
-    return SimpleNamespace(chat=lambda messages, tools, **_: session.ask(messages, tools=tools))
+    return SimpleNamespace(chat=lambda messages, tools: session.ask(messages, tools=tools))
 
 
 def placed_in(request):

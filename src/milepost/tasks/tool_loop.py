@@ -23,11 +23,7 @@ if TYPE_CHECKING:
 
 
 async def run_tools(
-    session: Session,
-    messages: Sequence[Message],
-    tools: Sequence[Callable[..., object]],
-    *,
-    max_tokens: int | None = None,
+    session: Session, messages: Sequence[Message], tools: Sequence[Callable[..., object]]
 ) -> list[Message]:
     """Runs the model's calls, in order, until it replies without one or a limit is reached.
 
@@ -41,7 +37,7 @@ async def run_tools(
     messages, schemas = list(messages), [function.schema for function in functions.values()]
     while True:
         try:
-            reply = await session.chat(messages, schemas, max_tokens=max_tokens)
+            reply = await session.chat(messages, schemas)
         except LimitReached:
             return messages
         except BadRequest as error:
