@@ -1,6 +1,5 @@
 """Whether a model is safe to train here, found by putting it through the real engine and trainer."""
 
-from milepost.verification.report import Outcome, Report
 from milepost.verification.run import verify
 
-__all__ = ["Outcome", "Report", "verify"]
+__all__ = ["verify"]

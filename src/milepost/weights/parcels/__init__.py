@@ -2,6 +2,6 @@
 
 from milepost.weights.parcels.message import Parcel
 from milepost.weights.parcels.receiver import Receiver
-from milepost.weights.parcels.transport import ParcelTaker, ParcelTransport
+from milepost.weights.parcels.transport import ParcelTransport
 
-__all__ = ["Parcel", "ParcelTaker", "ParcelTransport", "Receiver"]
+__all__ = ["Parcel", "ParcelTransport", "Receiver"]
