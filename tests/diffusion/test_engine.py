@@ -46,10 +46,19 @@ def test_a_long_prompt_is_cut_without_a_warning(pipelines, caplog, monkeypatch):
     for library in (diffusers.logging, transformers.logging):
         monkeypatch.setattr(library.get_logger(), "propagate", True)
     caplog.clear()
-    condition = coders.encode_prompts([PROMPT * 50, PROMPT * 60])
+    coders.encode_prompts([PROMPT * 50])
     assert not caplog.records
-    assert torch.equal(*condition["encoder_hidden_states"])
     assert diffusers.logging.get_verbosity() == verbosity
+
+
+def test_prompt_tokens_decides_where_a_prompt_is_cut(pipelines):
+    def tells_apart(tokens):
+        blueprint = blueprint_of(pipelines("sd3"), "sd3", overrides=[f"diffusion.prompt_tokens={tokens}"])
+        condition = Coders(blueprint, CPU).encode_prompts([f"{PROMPT * 3} a", f"{PROMPT * 3} 4"])
+        return not torch.allclose(*condition["encoder_hidden_states"], atol=1e-5)
+
+    assert tells_apart(64)
+    assert not tells_apart(24)
 
 
 def test_wan_2_2_draws_what_its_pipeline_does(pipelines):

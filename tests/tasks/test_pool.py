@@ -46,6 +46,13 @@ def test_the_reward_sees_the_episode_and_each_score_finds_its_caller(pool_of, sc
     assert scores == [Score(2, {"text": n, "label": -n, "level": 2}) for n in lengths]
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_so_many_workers_share_the_calls(workers, pool_of, score_all, episode):
+    with pool_of(PLAIN, workers=workers) as pool:
+        scores = score_all(pool, [episode("time.sleep(0.2) or os.getpid()")] * 9)
+    assert len(set(rewards(scores))) == workers
+
+
 @plain_and_async
 def test_a_failed_reward_is_never_a_number_and_the_pool_carries_on(source, pool_of, score_all, episode):
     failures = {
