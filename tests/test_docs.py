@@ -15,7 +15,6 @@ from milepost.config.keys import KEYS, SECTIONS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MIGRATING, REFERENCE = ROOT / "docs" / "migrating.md", ROOT / "docs" / "reference.md"
-COMING = {"run.trackers", "trackers.md", "init", "view"}
 FILE_ENDINGS = ("json", "jsonl", "lock", "md", "py", "toml")
 NOT_SETTINGS = {
     *("model.layers", "model.mtp"),  # Starts of tensors' names.
@@ -57,7 +56,7 @@ def test_every_setting_that_a_page_names_exists(page):
     text = split_migrating()[0] if page == MIGRATING else prose_of(page)
     setting = re.compile(rf"(?<![\w./-])(?:{'|'.join(SECTIONS)})\.\w+")
     named = {name for code in code_in(text) for name in setting.findall(code)}
-    unknown = named - KEYS.keys() - NOT_SETTINGS - COMING
+    unknown = named - KEYS.keys() - NOT_SETTINGS
     assert not {name for name in unknown if name.partition(".")[2] not in FILE_ENDINGS}
 
 
@@ -68,7 +67,7 @@ def test_every_relative_link_leads_somewhere(page):
         target = page.parent / path if path else page
         return target.exists() and (not anchor or anchor in anchors_of(target))
 
-    links = set(re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page))) - COMING
+    links = set(re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page)))
     assert not {link for link in links if not leads_somewhere(link)}
 
 
@@ -92,7 +91,7 @@ def test_the_reference_lists_exactly_the_exports():
 
 def test_the_reference_lists_exactly_the_commands():
     listed = {name.split()[1] for name in listed_as_public() if name.startswith("milepost ")}
-    assert listed - COMING == get_command(app).commands.keys() - COMING
+    assert listed == get_command(app).commands.keys()
 
 
 @pytest.mark.parametrize("name", sorted(name for name in listed_as_public() if name.startswith("milepost.")))

@@ -1,3 +1,5 @@
+"""The tables in docs/config.md come from the types. Run as a module, this writes them."""
+
 import json
 import re
 from pathlib import Path
@@ -37,9 +39,16 @@ def test_the_page_lists_exactly_the_sections():
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_a_sections_table_matches_its_type(section):
-    assert documented_tables()[section] == table(section), f"The table should read:\n{table(section)}"
+    assert documented_tables()[section] == table(section), "Run python -m tests.config.test_config_docs"
 
 
 def test_the_example_loads(tmp_path):
     (tmp_path / "sums.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE.read_text(), re.DOTALL)[1])
     assert load_config(tmp_path / "sums.toml").train.lr == 2e-5
+
+
+if __name__ == "__main__":
+    text = PAGE.read_text()
+    for section, documented in documented_tables().items():
+        text = text.replace(documented, table(section))
+    PAGE.write_text(text)

@@ -34,10 +34,13 @@ class Address(NamedTuple):
         return json.loads(body)
 
 
-@contextmanager
 def viewing(*folders):
-    command = [sys.executable, "-m", "milepost", "view", *folders, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    return viewing_with([sys.executable, "-m", "milepost", "view", *folders])
+
+
+@contextmanager
+def viewing_with(command, **place):
+    with subprocess.Popen([*command, "--port", "0"], stdout=subprocess.PIPE, text=True, **place) as process:
         try:
             yield Address(process.stdout.readline().split()[1])
         finally:

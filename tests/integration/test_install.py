@@ -1,46 +1,67 @@
-"""Milepost as a user gets it: installed with its declared dependencies alone, away from the checkout."""
+"""Milepost as a newcomer gets it: the README's commands, in a fresh clone and an empty environment."""
 
 import os
-import shutil
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.runs import REPOSITORY, REWARDS, Finished, write_lines
+from benchmarks.workloads import SMOLLM2
+from tests.dashboard.viewing import viewing_with
+from tests.support.runs import REPOSITORY, Finished
 
-pytestmark = pytest.mark.integration
-
-
-def run(*arguments, cwd=None):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run(list(map(str, arguments)), cwd=cwd, env=environment, check=True)
-
-
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("environment")
-    run(sys.executable, "-m", "venv", folder)
-    return folder / "bin"
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="needs a git repository to clone"),
+]
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
-def test_an_installed_milepost_trains(environment, tiny, tmp_path, source):
-    requirement = f"git+{REPOSITORY.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", REPOSITORY)
-        (requirement,) = (tmp_path / "dist").glob("*.whl")
-    run(environment / "pip", "uninstall", "--quiet", "--yes", "milepost")
-    options = ["--quiet", "--no-compile", "--constraint", REPOSITORY / "constraints.txt"]
-    run(environment / "pip", "install", *options, requirement)
+class Newcomer:
+    def __init__(self, folder):
+        self.clone = folder / "milepost"
+        subprocess.run(["git", "clone", "--quiet", REPOSITORY, self.clone], check=True)
+        subprocess.run([sys.executable, "-m", "venv", folder / "environment"], check=True)
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+            "PATH": f"{folder / 'environment/bin'}{os.pathsep}{os.environ['PATH']}",
+            "PIP_CONSTRAINT": f"{REPOSITORY / 'constraints.txt'} {os.environ.get('PIP_CONSTRAINT', '')}",
+            "PIP_COMPILE": "false",
+        }
+        self._place = {"cwd": self.clone, "env": environment}
 
-    shutil.copy(REWARDS, tmp_path)
-    write_lines(tmp_path / "rows.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(4)])
-    (tmp_path / "own.toml").write_text(
-        f'model.path = "{tiny}"\ndata.path = "rows.jsonl"\ntask.reward = "rewards.py:letters"\n'
-        "run.steps = 2\nrollout.prompts_per_step = 4\nrollout.max_new_tokens = 8\n"
-    )
-    run(environment / "milepost", "train", "own.toml", cwd=tmp_path)
-    run(environment / "milepost", "train", "own.toml", "task.reward=math", "run.dir=math", cwd=tmp_path)
-    Finished(tmp_path / "runs/own").assert_exact()
-    assert Finished(tmp_path / "math").column("reward/unscored") == [0, 0]
+    def run(self, *words):
+        if words[:2] != ("milepost", "view"):
+            subprocess.run(words, check=True, **self._place)
+            return
+        with viewing_with(words, **self._place) as address:
+            assert address.fetch("/app.js")[0] == 200
+            assert [run["name"] for run in address.get("runs")["runs"]] == ["sums/runs/first"]
+
+    def commands(self):
+        """But for `make test`, which is run from a fresh clone as it is."""
+        blocks = re.findall(r"^```sh\n(.*?)^```", (self.clone / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+        commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+        return [words for words in commands if words != ["make", "test"]]
+
+
+def test_the_readmes_commands_work_with_a_tiny_model(tiny, tmp_path):
+    newcomer, smaller = Newcomer(tmp_path), [f"model.path={tiny}", "run.steps=2"]
+    for words in newcomer.commands():
+        newcomer.run(*(str(tiny) if word == SMOLLM2 else word for word in words), *smaller * (words[1] == "train"))
+    run = Finished(newcomer.clone / "sums/runs/first")
+    assert run.column("logprob_gap/max") == [0, 0]
+    newcomer.run("milepost", "train", "sums/config.toml", *smaller, "task.reward=math", "run.dir=math")
+    assert Finished(newcomer.clone / "math").column("reward/unscored") == [0, 0]
+
+
+@pytest.mark.long
+def test_the_readmes_commands_teach_the_real_model(tmp_path):
+    newcomer = Newcomer(tmp_path)
+    for words in newcomer.commands():
+        newcomer.run(*words)
+    run = Finished(newcomer.clone / "sums/runs/first")
+    run.assert_exact()
+    before, *_, after = (row["reward"] for row in run.evals())
+    assert after > before + 0.3
+    assert not run.diagnoses()
