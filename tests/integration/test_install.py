@@ -40,7 +40,9 @@ class Newcomer:
 
     def commands(self):
         """But for `make test`, which is run from a fresh clone as it is."""
-        blocks = re.findall(r"^```sh\n(.*?)^```", (self.clone / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+        blocks = re.findall(
+            r"^```sh\n(.*?)^```", (self.clone / "README.md").read_text(), re.DOTALL | re.MULTILINE
+        )
         commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
         return [words for words in commands if words != ["make", "test"]]
 
@@ -48,7 +50,9 @@ class Newcomer:
 def test_the_readmes_commands_work_with_a_tiny_model(tiny, tmp_path):
     newcomer, smaller = Newcomer(tmp_path), [f"model.path={tiny}", "run.steps=2"]
     for words in newcomer.commands():
-        newcomer.run(*(str(tiny) if word == SMOLLM2 else word for word in words), *smaller * (words[1] == "train"))
+        newcomer.run(
+            *(str(tiny) if word == SMOLLM2 else word for word in words), *smaller * (words[1] == "train")
+        )
     run = Finished(newcomer.clone / "sums/runs/first")
     assert run.column("logprob_gap/max") == [0, 0]
     newcomer.run("milepost", "train", "sums/config.toml", *smaller, "task.reward=math", "run.dir=math")

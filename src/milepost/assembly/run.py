@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -16,7 +16,7 @@ from milepost.assembly.turns import Turns
 from milepost.checkpoints import Export
 from milepost.checkpoints.saver import Saver
 from milepost.engines.fleet import Fleet
-from milepost.evaluation import Evaluator, Measure
+from milepost.evaluation import Evaluator
 from milepost.models import TokenScores, Wanted
 from milepost.observe.recorder import Recorder
 from milepost.observe.text_recorder import TextRecorder
@@ -30,15 +30,6 @@ from milepost.trace import Group, Trace
 from milepost.trainers import Trainable, Trainer
 
 T = TypeVar("T")
-
-
-class Sampling(NamedTuple):
-    """Where batches come from, and what measures the model. Without rollout, there are no engines."""
-
-    fleet: Fleet
-    evaluation_fleet: Fleet | None
-    scheduler: Scheduler[Any] | Stateless
-    measure: Measure | None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """From a config, and whatever its run folder already holds, to a run that is ready to start."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -9,31 +8,30 @@ from milepost import hardware
 from milepost.assembly.adapters import check_sharing, share_engine
 from milepost.assembly.caches import cache_room
 from milepost.assembly.description import describe_run
-from milepost.assembly.evaluation import build_evaluator, build_measure, build_sets
+from milepost.assembly.evaluation import build_evaluator, build_sets
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs
 from milepost.assembly.opening import WORKBENCH
 from milepost.assembly.plan import Plan, plan_runs
 from milepost.assembly.prompts import Prompts
 from milepost.assembly.replay import NoFleet
-from milepost.assembly.run import Sampling, TextRun
-from milepost.assembly.schedule import build_scheduler, order_of
+from milepost.assembly.run import TextRun
+from milepost.assembly.schedule import build_scheduler
+from milepost.assembly.supply import Supply, sampled, supervised
 from milepost.assembly.trainers import Trainers, check_trainers, load_trainers
 from milepost.assembly.turns import Turns
 from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Part, Saver
 from milepost.config import Config
 from milepost.engines.fleet import Fleet
-from milepost.evaluation import External, HeldOutLoss, Measure, Snapshots
+from milepost.evaluation import Snapshots
 from milepost.evaluation.on_trainer import token_losses
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
-from milepost.observe import RunFolder
 from milepost.observe.recorder import Promises
 from milepost.observe.text_recorder import TextRecorder
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.critic import Critic
-from milepost.schedule.demonstrations import Demonstrations
 from milepost.schedule.learner import Learner
 from milepost.schedule.scheduler import Scheduler
 from milepost.schedule.text_rollout import TextRollout
@@ -92,44 +90,48 @@ def _build(
         folder.snapshots, partial(trainer.snapshot, whole_state=False, copy=True), inputs.export
     )
     if plan.replay:
-        sampling = Sampling(NoFleet(), None, plan.replay, None)
+        supply = Supply(NoFleet(), None, plan.replay, None)
     elif config.is_supervised:
-        sampling = _supervision(config, inputs, trainer, thread, snapshots, folder)
+        supply = supervised(plan, inputs.demonstrations, partial(token_losses, trainer), thread, snapshots)
     else:
-        fleets = (shared, None) if shared else _build_fleets(plan, trainer, lenders, thread, threads)
-        sampling = _build_sampling(plan, *fleets, faculty, snapshots)
+        fleet, own_fleet = (
+            (shared, None) if shared else _build_fleets(plan, trainer, lenders, thread, threads)
+        )
+        sets_on = partial(build_sets, config, inputs, tasks=plan.tasks, faculty=faculty)
+        supply = sampled(plan, fleet, own_fleet, _build_scheduler(plan, fleet), sets_on, snapshots)
     neighbour = None if plan.layout.trainer_is_here else trainer
     judge = Critic(critic, neighbour) if critic else None
     promises = _promises(config, inputs)
     learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, promises.no_gap)
 
     folder.begin(config, start.step)
-    folder.write_tokenizer(inputs.pretrained.tokenizer)
+    if not plan.is_workbench:
+        folder.write_tokenizer(inputs.pretrained.tokenizer)
     fingerprints = {**plan.fingerprints, "model.path": model_fingerprint}
     checkpointer = Checkpointer(folder, config, trainer, inputs.export, fingerprints, progress.warn, critic)
-    parts: dict[str, Part] = {"scheduler": sampling.scheduler, "learner": learner}
+    parts: dict[str, Part] = {"scheduler": supply.scheduler, "learner": learner}
     if plan.is_workbench:  # Which is all that tells its checkpoints from the loop's.
         parts = {WORKBENCH: learner}
     return TextRun(
         adapter=plan.adapter,
         first_step=start.step + 1,
         last_step=config.run.steps,
-        fleet=sampling.fleet,
-        evaluation_fleet=sampling.evaluation_fleet,
-        scheduler=sampling.scheduler,
+        fleet=supply.fleet,
+        evaluation_fleet=supply.evaluation_fleet,
+        scheduler=supply.scheduler,
         prompts=Prompts(config, inputs),
         device=plan.layout.own_device,
         trainer=trainer,
-        turns=Turns(sampling.fleet, lenders, thread) if lenders else None,
+        turns=Turns(supply.fleet, lenders, thread) if lenders else None,
         evaluates_on_fleet=bool(config.eval and config.eval.mode == "shared"),
         faculty=faculty,
         learner=learner,
         trainer_thread=thread,
-        evaluator=build_evaluator(plan, sampling.measure),
+        evaluator=build_evaluator(plan, supply.measure),
         saver=Saver(checkpointer, parts, start, progress),
-        recorder=TextRecorder(folder, progress, sampling.fleet, config, promises),
+        recorder=TextRecorder(folder, progress, supply.fleet, config, promises),
         export=inputs.export,
-        describe=partial(describe_run, plan, sampling.fleet, trainer),
+        describe=partial(describe_run, plan, supply.fleet, trainer),
     )
 
 
@@ -150,39 +152,6 @@ def _promises(config: Config, inputs: Inputs) -> Promises:
 def _model_of(trainer: Trainer) -> Model:
     assert isinstance(trainer, DeviceTrainer)
     return trainer.model
-
-
-def _supervision(
-    config: Config,
-    inputs: Inputs,
-    trainer: Trainer,
-    thread: Executor,
-    snapshots: Snapshots,
-    folder: RunFolder,
-) -> Sampling:
-    episodes = inputs.demonstrations
-    measure: Measure | None = None
-    if config.eval and config.eval.mode == "external":
-        measure = External(config.eval, snapshots, folder.logs)
-    elif config.eval:
-        measure = HeldOutLoss(
-            {name: episodes[file] for name, file in config.held_out_files.items()},
-            partial(token_losses, trainer),
-            thread,
-        )
-    source = Demonstrations(order_of(config, episodes), config.rollout.prompts_per_step)
-    return Sampling(NoFleet(), None, source, measure)
-
-
-def _build_sampling(
-    plan: Plan, fleet: Fleet, evaluation_fleet: Fleet | None, faculty: Faculty | None, snapshots: Snapshots
-) -> Sampling:
-    config, scheduler, measure = plan.config, _build_scheduler(plan, fleet), None
-    if config.eval:
-        engines = evaluation_fleet or fleet
-        sets = build_sets(config, plan.inputs, engines, plan.tasks, faculty)
-        measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
-    return Sampling(fleet, evaluation_fleet, scheduler, measure)
 
 
 def _build_fleets(

@@ -1,7 +1,6 @@
 """From a config, and whatever its run folder already holds, to a run that is ready to start."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,19 +12,19 @@ from milepost.assembly.diffusion.evaluation import build_sets
 from milepost.assembly.diffusion.fleets import FleetBuilder
 from milepost.assembly.diffusion.inputs import Examples, read_captions, with_its_model
 from milepost.assembly.diffusion.memory import check_sample_room, fitted
-from milepost.assembly.evaluation import build_evaluator, build_measure
+from milepost.assembly.evaluation import build_evaluator
 from milepost.assembly.layout import Layout
 from milepost.assembly.opening import Opened, open_runs
 from milepost.assembly.placement import plan_layout
 from milepost.assembly.preflight import check_folders
-from milepost.assembly.replay import NoFleet
-from milepost.assembly.run import Run, Sampling
-from milepost.assembly.schedule import build_scheduler, load_buffer, order_of
+from milepost.assembly.run import Run
+from milepost.assembly.schedule import build_scheduler, load_buffer
+from milepost.assembly.supply import sampled, supervised
 from milepost.assembly.tasks import open_tasks
 from milepost.assembly.turns import Turns
 from milepost.checkpoints import Checkpointer
 from milepost.checkpoints.saver import Saver
-from milepost.config import Config
+from milepost.config import Config, DataFile
 from milepost.diffusion.blueprint import Blueprint, FlowSettings
 from milepost.diffusion.determinism import computing_as
 from milepost.diffusion.export import export
@@ -39,11 +38,11 @@ from milepost.diffusion.trainer.device import DeviceFlowTrainer
 from milepost.diffusion.trainer.protocol import FlowTrainer, TrainerSettings
 from milepost.diffusion.trainer.sharded import ShardedFlowTrainer
 from milepost.engines.fleet import Fleet
-from milepost.evaluation import External, HeldOutLoss, Measure, Snapshots, check_external
+from milepost.evaluation import Snapshots, check_external
 from milepost.observe.recorder import Promises
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.buffer import Buffer
-from milepost.schedule.demonstrations import Demonstrations
+from milepost.schedule.scheduler import Scheduler
 from milepost.tasks.task import Task
 from milepost.trace import Episode, Trace
 
@@ -122,13 +121,15 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
     start.restore(trainer := _load_trainer(plan, threads, stack))
     thread = stack.enter_context(WorkThread("trainer", hardware.make_current, layout.own_device))
     learner = FlowLearner(trainer, plan.settings, plan.advantage)
-    fleet, evaluation_fleet = _build_fleets(plan, trainer, threads) if config.rolls_out else (NoFleet(), None)
     copy_weights = partial(trainer.snapshot, whole_state=False, copy=True)
     snapshots = Snapshots(folder.snapshots, copy_weights, partial(export, plan.blueprint, is_brief=True))
     if config.rolls_out:
-        sampling = _sampling(plan, fleet, evaluation_fleet, snapshots)
+        fleet, own_fleet = _build_fleets(plan, trainer, threads)
+        keep_grid = partial(write_held_out, folder)
+        sets_on = partial(build_sets, config, plan.examples, tasks=plan.tasks, show=keep_grid)
+        supply = sampled(plan, fleet, own_fleet, _build_scheduler(plan, fleet), sets_on, snapshots)
     else:
-        sampling = _supervision(plan, fleet, learner, thread, snapshots)
+        supply = supervised(plan, _demonstrations(plan.examples), learner.held_out_loss, thread, snapshots)
 
     folder.begin(config, start.step)
     # Text encoders and the VAE would be most of a checkpoint, and never change.
@@ -140,18 +141,18 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
         adapter="",
         first_step=start.step + 1,
         last_step=config.run.steps,
-        fleet=fleet,
-        evaluation_fleet=evaluation_fleet,
-        scheduler=sampling.scheduler,
+        fleet=supply.fleet,
+        evaluation_fleet=supply.evaluation_fleet,
+        scheduler=supply.scheduler,
         device=layout.own_device,
         trainer=trainer,
-        turns=Turns(fleet, [trainer], thread) if layout.take_turns else None,
+        turns=Turns(supply.fleet, [trainer], thread) if layout.take_turns else None,
         evaluates_on_fleet=bool(config.eval and config.eval.mode == "shared"),
         learner=learner,
         trainer_thread=thread,
-        evaluator=build_evaluator(plan, sampling.measure),
-        saver=Saver(checkpointer, {"scheduler": sampling.scheduler, "learner": learner}, start, progress),
-        recorder=FlowRecorder(folder, progress, fleet, config, promises),
+        evaluator=build_evaluator(plan, supply.measure),
+        saver=Saver(checkpointer, {"scheduler": supply.scheduler, "learner": learner}, start, progress),
+        recorder=FlowRecorder(folder, progress, supply.fleet, config, promises),
         export=partial(export, plan.blueprint),
         describe=partial(describe_run, plan, plan.layout, plan.blueprint, plan.settings, plan.examples),
     )
@@ -180,37 +181,19 @@ def _build_fleets(plan: _Plan, trainer: FlowTrainer, threads: int) -> tuple[Flee
     ) if site else None
 
 
-def _sampling(plan: _Plan, fleet: Fleet, evaluation_fleet: Fleet | None, snapshots: Snapshots) -> Sampling:
-    config, measure = plan.config, None
+def _build_scheduler(plan: _Plan, fleet: Fleet) -> Scheduler[Caption]:
+    config = plan.config
+    samples, seed = config.rollout.samples_per_prompt, config.run.seed
     rollouts = {
-        name: FlowRollout(
-            fleet, plan.tasks[name], config.rollout.samples_per_prompt, config.run.seed, held_out=False
-        )
+        name: FlowRollout(fleet, plan.tasks[name], samples, seed, held_out=False)
         for name, _ in config.training_files
     }
     prompts = {file: list(map(Caption, examples)) for file, examples in plan.examples.items()}
-    scheduler = build_scheduler(config, plan.buffer, rollouts, prompts)
-    if config.eval:
-        engines = evaluation_fleet or fleet
-        sets = build_sets(config, plan.examples, engines, plan.tasks, partial(write_held_out, plan.folder))
-        measure = build_measure(config.eval, sets, engines, scheduler.paused, snapshots, plan.folder)
-    return Sampling(fleet, evaluation_fleet, scheduler, measure)
+    return build_scheduler(config, plan.buffer, rollouts, prompts)
 
 
-def _supervision(
-    plan: _Plan, fleet: Fleet, learner: FlowLearner, thread: Executor, snapshots: Snapshots
-) -> Sampling:
-    config = plan.config
-    episodes = {
-        file: [Episode(example.full_id, example, Trace(()), "", "stop") for example in examples]
-        for file, examples in plan.examples.items()
+def _demonstrations(examples: Examples) -> dict[DataFile, list[Episode]]:
+    return {
+        file: [Episode(example.full_id, example, Trace(()), "", "stop") for example in own]
+        for file, own in examples.items()
     }
-    measure: Measure | None = None
-    if config.eval and config.eval.mode == "external":
-        measure = External(config.eval, snapshots, plan.folder.logs)
-    elif config.eval:
-        sets = {name: episodes[file] for name, file in config.held_out_files.items()}
-        measure = HeldOutLoss(sets, learner.held_out_loss, thread)
-    return Sampling(
-        fleet, None, Demonstrations(order_of(config, episodes), config.rollout.prompts_per_step), measure
-    )
