@@ -10,7 +10,7 @@ CONFIG = load_config(SETTINGS)
 FREE = {
     "distill": "timeout_s",
     "diffusion": "samples_per_pass eval_steps",
-    "run": "dir steps saved_episodes saved_routes saved_images",
+    "run": "dir steps saved_episodes saved_routes saved_images trackers",
     "model": "device",
     "task": "reward_timeout_s reward_workers episode_timeout_s",
     "sandbox": "provider image command_timeout_s memory_mib max_processes max_output_bytes",

@@ -18,10 +18,11 @@ def serve_from_flags(
     listener: socket, model: dict[str, object], rollout: dict[str, object], show: Callable[[str], None]
 ) -> None:
     """`model` and `rollout` hold the flags' values, under the names of the settings."""
-    token = _choose_token()
+    given_token = os.environ.get(TOKEN_VARIABLE)
+    token = given_token or secrets.token_hex(16)
 
     def announce(description: str) -> None:
-        show(description if os.environ.get(TOKEN_VARIABLE) else f"Token: {token}\n{description}")
+        show(description if given_token else f"Token: {token}\n{description}")
 
     def in_flags(message: str) -> str:
         message = message.replace("model.path: ", "").replace("model.path", "MODEL")
@@ -36,11 +37,3 @@ def serve_from_flags(
         serve(settings, listener, token, announce)
     except (InputError, RunError) as error:
         raise type(error)(in_flags(str(error))) from None
-
-
-def _choose_token() -> str:
-    """The user's, or else a new one."""
-    token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
-    if not all("!" <= character <= "~" for character in token):
-        raise InputError(f"{TOKEN_VARIABLE} must be one word of printable ASCII, which a header can carry.")
-    return token

@@ -30,13 +30,15 @@ def serve_inherited(fd: int, settings_json: str) -> None:
     """Serves on a socket that the launcher listens on. A failure to start is the last of the output."""
     try:
         settings = ServerSettings.model_validate_json(settings_json)
-        serve(settings, socket(fileno=fd), os.environ[TOKEN_VARIABLE], announce=print)
+        serve(settings, socket(fileno=fd), os.environ.get(TOKEN_VARIABLE, ""), announce=print)
     except (InputError, RunError) as error:
         sys.exit(str(error))
 
 
 def serve(settings: ServerSettings, listener: socket, token: str, announce: Callable[[str], None]) -> None:
     """Until the process ends. Connections wait in the backlog while the model loads."""
+    if not token or not all("!" <= character <= "~" for character in token):
+        raise InputError(f"{TOKEN_VARIABLE} must be one word of printable ASCII, which a header can carry.")
     allow_many_connections()
     model = ServedModel(settings.model, settings.rollout, settings.lora)
 
