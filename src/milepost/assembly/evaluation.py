@@ -15,6 +15,7 @@ from milepost.assembly.inputs import Inputs, read_datasets
 from milepost.assembly.opening import Opened
 from milepost.assembly.placement import plan_layout
 from milepost.assembly.preflight import check_programs
+from milepost.assembly.sglang import check_for_sglang
 from milepost.assembly.tasks import open_tasks
 from milepost.assembly.teachers import Appointments
 from milepost.config import Config, DataFile, EvalConfig
@@ -143,6 +144,7 @@ def evaluate_text(config: Config) -> list[Result]:
         datasets = read_datasets(config, files)
         tasks = open_tasks(config, files, layout, progress, stack)
         inputs = Inputs(config, datasets, progress)
+        check_for_sglang(config, inputs, layout.dtype)
 
         thread = stack.enter_context(ThreadPoolExecutor(1, "teacher"))
         faculty = Appointments.of(config, inputs, layout, progress.warn).load(thread, None, {})

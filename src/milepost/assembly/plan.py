@@ -16,6 +16,7 @@ from milepost.assembly.placement import fit_to_model, plan_layout
 from milepost.assembly.preflight import check_folders, check_programs, check_supervised_settings
 from milepost.assembly.replay import Replay
 from milepost.assembly.schedule import load_buffer
+from milepost.assembly.sglang import check_for_sglang
 from milepost.assembly.tasks import open_tasks
 from milepost.assembly.teachers import Appointments
 from milepost.config import Config
@@ -77,6 +78,8 @@ def _plan(opened: Opened, stack: ExitStack) -> Plan:
     if not saved and config.eval and config.eval.mode == "external":
         check_external(config.eval)
     inputs = Inputs(config, datasets, progress, config.is_supervised, opened.is_workbench)
+    if config.rolls_out:
+        check_for_sglang(config, inputs, layout.dtype)
     layout = fit_to_model(layout, config, inputs.architecture)
     replay = (
         Replay(saved, config.run.steps, inputs.architecture, inputs.sampling.records_routes, progress.warn)

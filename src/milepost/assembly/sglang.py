@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from milepost.assembly.preflight import check_shared
 from milepost.config import Config
 from milepost.config.sglang import SglangConfig
 from milepost.engines.sglang.attached import RETURN_TIMEOUT_S, AttachedServer
+from milepost.engines.sglang.images import eyes_of
 from milepost.engines.sglang.launched import LaunchedServer, server_options
 from milepost.engines.sglang.lora.layout import AdapterLayout
 from milepost.engines.sglang.lora.suitability import adapter_refusals
@@ -28,12 +29,43 @@ from milepost.engines.supervised import SupervisedFleet
 from milepost.errors import InputError
 from milepost.runtime.machine import Machine
 from milepost.runtime.workers import Slot
+from milepost.sessions.prompts import Prompt
 from milepost.weights import Transport
 
 
 def runs_sglang(config: Config, site: Site) -> bool:
     """Beside attached servers, this machine may have no SGLang, so evaluation's own engines are native."""
     return config.rollout.backend == "sglang" and not (config.sglang.urls and site.slots)
+
+
+def check_for_sglang(config: Config, inputs: Inputs, dtype: torch.dtype) -> None:
+    """Refuses a model, images or an adapter that no server would run rightly. It loads no weights."""
+    if config.rollout.backend != "sglang":
+        return
+    pretrained, shape = inputs.pretrained, inputs.architecture
+    if shape.adapter:
+        for refusal in adapter_refusals(AdapterLayout.of(pretrained, shape), shape, config.rollout):
+            raise InputError(f"lora: SGLang {refusal}")
+    if eyes := eyes_of(pretrained.architecture):
+        for prompt in _pictured(inputs):
+            eyes.check(prompt.tokens, prompt.images)
+    limit = pretrained.context_limit(config.rollout.max_context_tokens)
+    for misreading in misreadings(replace(pretrained.architecture, context_tokens=limit)):
+        raise InputError(f"SGLang {misreading}")
+    if not inputs.needs_staging and pretrained.renames_experts():
+        raise InputError(
+            "model.path was saved with save_original_format=False, and SGLang may skip its experts. "
+            "Load it with transformers, and save it again without that."
+        )
+    if shape.quantisation and dtype != torch.bfloat16:
+        raise InputError(
+            f"This run would compute in {str(dtype).removeprefix('torch.')}, beside which SGLang takes no "
+            'FP8. Set model.precision to "bf16" and rollout.precision to "fp8".'
+        )
+
+
+def _pictured(inputs: Inputs) -> list[Prompt]:
+    return [prompt for prompts in inputs.prompts.values() for prompt in prompts if prompt.images]
 
 
 @dataclass(frozen=True)
@@ -60,12 +92,12 @@ class SglangBuilder:
         return fleet
 
     def _terms(self, site: Site, most_episodes: int) -> Terms:
-        rollout = fit_slots(self.config.rollout, self.inputs.architecture, most_episodes)
+        shape = self.inputs.architecture
+        rollout = fit_slots(self.config.rollout, shape, most_episodes)
         keys = Keys.from_environment() if self.config.sglang.urls else Keys.random()
         # A fleet without a transport only evaluates.
         routes = self.inputs.sampling.records_routes and site.transport is not None
-        pictured = [prompt for prompts in self.inputs.prompts.values() for prompt in prompts if prompt.images]
-        terms = Terms(
+        return Terms(
             self.inputs.pretrained,
             self.dtype,
             rollout,
@@ -73,21 +105,10 @@ class SglangBuilder:
             keys,
             self.warn,
             routes,
-            bool(pictured),
-            self._adapter_layout(),
+            bool(_pictured(self.inputs)),
+            AdapterLayout.of(self.inputs.pretrained, shape) if shape.adapter else None,
             self.staging,
         )
-        if terms.eyes:
-            for prompt in pictured:
-                terms.eyes.check(prompt.tokens, prompt.images)
-        for misreading in misreadings(terms.shape):
-            raise InputError(f"SGLang {misreading}")
-        if not self.staging and terms.model.renames_experts():
-            raise InputError(
-                "model.path was saved with save_original_format=False, and SGLang may skip its experts. "
-                "Load it with transformers, and save it again without that."
-            )
-        return terms
 
     def _fleet(
         self, site: Site, name: str, terms: Terms, open_transport: Callable[[], Transport | None]
@@ -107,15 +128,6 @@ class SglangBuilder:
             )
         fleet.starts_with_the_model = not (settings.urls and terms.replaces_weights)
         return fleet
-
-    def _adapter_layout(self) -> AdapterLayout | None:
-        shape = self.inputs.architecture
-        if not shape.adapter:
-            return None
-        layout = AdapterLayout.of(self.inputs.pretrained, shape)
-        for refusal in adapter_refusals(layout, shape, self.config.rollout):
-            raise InputError(f"lora: SGLang {refusal}")
-        return layout
 
     def _attacher(self, url: str, terms: Terms, log: Path) -> Launcher:
         """A server must be there at the start. Later on, it is waited for."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import milepost
 from milepost import InputError
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs, read_datasets
@@ -40,12 +41,12 @@ def mixture(tmp_path_factory):
 
 @pytest.fixture
 def builder(mixture, tmp_path):
-    def builder(*overrides, model=mixture, args="", dtype=torch.bfloat16):
+    def builder(*overrides, model=mixture, args=""):
         settings = ["rollout.backend=sglang", f"sglang.args={json.dumps(args.split())}", *overrides]
         config = load_config(write_config(tmp_path, model, PROMPTS), settings)
         inputs = Inputs(config, read_datasets(config, config.training_files), Progress(steps=0))
-        room = {SLOT: 2**30}
-        return FleetBuilder(config, inputs, dtype, room, 1, None, tmp_path, tmp_path / "weights", print)
+        room, weights = {SLOT: 2**30}, tmp_path / "weights"
+        return FleetBuilder(config, inputs, torch.bfloat16, room, 1, None, tmp_path, weights, print)
 
     return builder
 
@@ -130,10 +131,11 @@ def test_a_matrix_with_a_part_of_a_block_is_refused(builder, tiny):
         builder(FP8, model=tiny)
 
 
-def test_fp32_is_refused_and_nothing_is_left(builder, tmp_path):
+def test_fp32_is_refused_and_nothing_is_left(mixture, tmp_path):
+    settings = [FP8, "rollout.backend=sglang", 'sglang.command=["false"]']
     with pytest.raises(InputError, match=r'Set model\.precision to "bf16"'):
-        fleet_of(builder(FP8, dtype=torch.float32))
-    assert not (tmp_path / "weights").exists()
+        milepost.train(write_config(tmp_path, mixture, PROMPTS), settings)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_machine_that_does_not_see_the_folder_is_named(builder, monkeypatch):

@@ -12,6 +12,7 @@ import milepost
 from milepost.assembly.fleets import FleetBuilder
 from milepost.assembly.inputs import Inputs, read_datasets
 from milepost.assembly.layout import Site
+from milepost.assembly.sglang import check_for_sglang
 from milepost.config import load_config
 from milepost.config.sglang import split_options
 from milepost.engines.process import EngineProcess
@@ -41,6 +42,7 @@ def config(tiny, tmp_path):
 def first_server(config, transport="broadcast", gpus=(), cache_bytes=2**30):
     slot, path = Slot(Machine(), gpus), config.run.dir
     inputs = Inputs(config, read_datasets(config, config.training_files), Progress(steps=0))
+    check_for_sglang(config, inputs, torch.float32)
     builder = FleetBuilder(config, inputs, torch.float32, {slot: cache_bytes}, 1, None, path, path, print)
 
     async def make():

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from milepost.config import MAX_KEPT_TOKENS, RolloutConfig
 from milepost.config.sglang import UNSOUND_OPTIONS, Parallelism
 from milepost.engines.sglang.fp8 import OR_NO_FP8
@@ -23,11 +21,6 @@ def conflicts(sizes: Parallelism, speculation: str | None, terms: Terms) -> Iter
     speculation, rollout = speculation and speculation.upper(), terms.rollout
     transport = terms.transport if terms.replaces_weights else None
     has_draft, joins_groups = speculation not in _WITHOUT_DRAFT_MODEL, sizes.takes_broadcasts
-    if terms.is_packed and terms.dtype != torch.bfloat16:
-        yield (
-            f"would compute in {terms.dtype_name}, beside which SGLang takes no FP8. "
-            'Set model.precision to "bf16" and rollout.precision to "fp8".'
-        )
     if terms.lora and sizes.caches > 1:
         yield (
             "has --dp-size or --attn-dp-size, with which SGLang cannot change adapters as a run needs. "
