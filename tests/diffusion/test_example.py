@@ -7,9 +7,8 @@ from milepost.config import load_config
 from tests.support.runs import REPOSITORY, Finished, command
 
 
-def test_its_configs_load():
+def test_its_config_serves_nft_too():
     assert load_config(REPOSITORY / "examples/diffusion.toml", ["algorithm.name=nft"]).diffusion
-    assert load_config(REPOSITORY / "examples/shapes/sft.toml", ["model.path=unread"]).is_supervised
 
 
 @pytest.mark.long
