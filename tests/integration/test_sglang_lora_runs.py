@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM
 import milepost
 from milepost.checkpoints import export_run
 from milepost.observe import Progress
-from tests.engines.sglang.test_images import SETTINGS, config_with_images, save_released
+from tests.engines.sglang.test_images import SETTINGS, config_with_images
 from tests.integration.test_sglang_runs import assert_on_policy, processes_with
 from tests.loop.test_lora import largest_gap
 from tests.support.models import MIXTURES, load_reference, save_model
@@ -27,6 +27,7 @@ from tests.support.sglang_servers import (
     save_mixture,
     shared_model,
 )
+from tests.support.sighted import save_released
 from tests.support.zoo import save_shrunken
 
 pytestmark = pytest.mark.environment("sglang")

@@ -146,6 +146,16 @@ def save_sighted(folder, family="idefics3", template=_TEMPLATE, special=()):
     return folder
 
 
+def save_released(folder, family):
+    """With the keys that released models have, and that transformers does without."""
+    config = json.loads((save_sighted(folder, family) / "config.json").read_text())
+    config["vision_config"]["in_chans"] = 3
+    if family == "qwen3_vl":
+        config["text_config"]["rope_parameters"]["mrope_interleaved"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def load_sighted(folder):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 

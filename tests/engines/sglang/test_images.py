@@ -42,23 +42,13 @@ from tests.support.sglang_servers import (
     attach,
     attached_to,
 )
-from tests.support.sighted import save_sighted
+from tests.support.sighted import save_released, save_sighted
 
 pytestmark = pytest.mark.environment("sglang")
 ARGS = {"max_pixels": 96**2, "image_mean": [0.2, 0.5, 0.9]}
 SETTINGS = [f"model.image_args.{key}={value}" for key, value in ARGS.items()]
 MARKS = "<|vision_end|>", "<|vision_start|>"
 FIRST, *OTHERS = sorted(FAMILIES, key=lambda family: family != "qwen3_vl")
-
-
-def save_released(folder, family):
-    """With the keys that released models have, and that transformers does without."""
-    config = json.loads((save_sighted(folder, family) / "config.json").read_text())
-    config["vision_config"]["in_chans"] = 3
-    if family == "qwen3_vl":
-        config["text_config"]["rope_parameters"]["mrope_interleaved"] = True
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.fixture(scope="module", params=[FIRST, *(pytest.param(f, marks=pytest.mark.long) for f in OTHERS)])
