@@ -26,7 +26,7 @@ class Nodes:
         """Each time at a new address. That has an interface of its own, by which gloo is told of it."""
         number = next(self._numbers)
         self.second = f"127.0.0.{number}"
-        subprocess.run(f"ip address add {self.second}/8 dev lo label lo:{number}".split(), check=True)
+        subprocess.run(f"ip address replace {self.second}/8 dev lo label lo:{number}".split(), check=True)
         self._second_node = self._add(self.second, num_gpus=4)
 
     def remove_second(self):
