@@ -1,0 +1,3 @@
+import pytest
+
+pytest.register_assert_rewrite(*(f"tests.combinations.{name}" for name in ("effects", "refusals", "trials")))
