@@ -177,3 +177,42 @@ def test_reading_text_imports_nothing_heavy(save):
     )
     modules = subprocess.check_output([sys.executable, "-c", script, save(ROWS)], text=True).split()
     assert not {"torch", "transformers", "pandas", "datasets", "pyarrow"}.intersection(modules)
+
+
+def arrow_stream(**columns):
+    table = pa.table(columns)
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def replace_number(content, old, new, width):
+    old, new = (number.to_bytes(width, "little") for number in (old, new))
+    assert content.count(old) == 1
+    return content.replace(old, new)
+
+
+def test_a_damaged_offset_in_an_arrow_file_is_not_followed(write):
+    content = replace_number(arrow_stream(prompt=["a" * 77, "b"]), 77, 2**31 - 1, width=4)
+    with pytest.raises(InputError, match=r"cannot read rows\.arrow from row 1 on .*offset"):
+        read_examples(write("rows.arrow", content))
+
+
+def test_a_damaged_length_in_an_arrow_file_is_refused(write):
+    # The batch's body is two offsets and the text.
+    content = replace_number(arrow_stream(prompt=["a" * 800]), 8 + 800, 2**62, width=8)
+    with pytest.raises(InputError, match=r"cannot read rows\.arrow from row 1 on"):
+        read_examples(write("rows.arrow", content))
+
+
+def test_rows_that_take_no_bytes_are_counted_before_they_are_made(write):
+    with pytest.raises(InputError, match="holds more than 20,000,000 rows"):
+        read_examples(write("rows.arrow", arrow_stream(prompt=pa.nulls(2**31 - 1))))
+
+
+def test_a_parquet_page_that_fails_its_checksum_is_refused(write, tmp_path):
+    pq.write_table(
+        pa.Table.from_pylist(ROWS), path := tmp_path / "rows", compression="none", write_page_checksum=True
+    )
+    with pytest.raises(InputError, match="checksum"):
+        read_examples(write("rows.parquet", path.read_bytes().replace(b"1,000", b"7,000")))

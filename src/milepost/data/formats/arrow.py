@@ -17,6 +17,8 @@ from milepost.data.row import Row
 from milepost.errors import InputError
 
 BATCH_ROWS = 1024
+_FAULTS = (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError, MemoryError)
+"""Room for a batch is set aside before it is read, so a damaged length shows as a lack of memory."""
 
 
 def arrow_rows(files: list[Path]) -> Iterator[Row]:
@@ -24,15 +26,17 @@ def arrow_rows(files: list[Path]) -> Iterator[Row]:
     for file in files:
         try:
             for batch in _batches(file):
+                batch.validate(full=True)  # Or a damaged offset would read other memory, or crash.
                 size += batch.nbytes
-                check_size(size=size)
+                check_size(size=size, rows=count + batch.num_rows)  # Nulls take no bytes.
                 kinds = {field.name: field.type for field in batch.schema}
                 for cells in batch.to_pylist():
                     count += 1
                     yield Row(f"row {count}", {key: _plain(cell, kinds[key]) for key, cell in cells.items()})
-        except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
+        except _FAULTS as error:
+            reason = str(error) or type(error).__name__
             raise InputError(
-                f"cannot read {file.name} from row {count + 1} on ({error}). Download or export it again."
+                f"cannot read {file.name} from row {count + 1} on ({reason}). Download or export it again."
             ) from None
 
 
@@ -41,7 +45,7 @@ def _batches(file: Path) -> Iterator[Any]:
         signature = source.read(4)
         source.seek(0)
         if signature == b"PAR1":
-            parquet = pq.ParquetFile(source)
+            parquet = pq.ParquetFile(source, page_checksum_verification=True)
             groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
             check_size(size=sum(group.total_byte_size for group in groups), rows=parquet.metadata.num_rows)
             yield from parquet.iter_batches(BATCH_ROWS, use_threads=False)
