@@ -216,3 +216,10 @@ def test_a_parquet_page_that_fails_its_checksum_is_refused(write, tmp_path):
     )
     with pytest.raises(InputError, match="checksum"):
         read_examples(write("rows.parquet", path.read_bytes().replace(b"1,000", b"7,000")))
+
+
+def test_the_limit_on_nesting_holds_in_a_json_column(tmp_path):
+    answers = pa.array(["[" * 600 + "]" * 600], pa.json_())
+    pq.write_table(pa.table({"prompt": ["Hi"], "answer": answers}), path := tmp_path / "rows.parquet")
+    with pytest.raises(InputError, match="row 1: values are nested more than 100 levels"):
+        read_examples(path)

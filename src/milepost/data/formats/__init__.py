@@ -9,7 +9,7 @@ from milepost.data.formats.encoding import decode
 from milepost.data.formats.function import function_rows, is_function
 from milepost.data.formats.json_text import json_rows
 from milepost.data.formats.saved_folder import shards
-from milepost.data.limits import check_size
+from milepost.data.limits import TOO_DEEP, check_size, is_too_deep
 from milepost.data.row import Row, fold
 from milepost.errors import InputError
 
@@ -32,6 +32,8 @@ def read_rows(path: Path, header_names: Set[str], takes_lines: bool = False) -> 
     rows = []
     try:
         for row in _rows(path, header_names, takes_lines):
+            if is_too_deep(row.cells):
+                raise InputError(f"{row.where}: {TOO_DEEP}")
             rows.append(row)
             check_size(rows=len(rows))
     except OSError as error:

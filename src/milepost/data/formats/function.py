@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from milepost.content import is_image, read_image
-from milepost.data.limits import is_too_deep
 from milepost.data.row import Row
 from milepost.errors import InputError
 from milepost.runtime.tracebacks import user_traceback
@@ -47,6 +46,4 @@ def _row(where: str, cells: object) -> Row:
         values = json.loads(json.dumps(dict(cells), default=_spell_image))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{where}: {error}. Give only images, and what JSON can hold.") from None
-    if is_too_deep(values):
-        raise InputError(f"{where} is nested too deeply. Flatten it.")
     return Row(where, values)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from milepost.data.limits import TOO_DEEP, is_too_deep
+from milepost.data.limits import TOO_DEEP
 from milepost.data.row import Row, is_turn
 from milepost.errors import InputError
 
@@ -22,8 +22,6 @@ def json_rows(text: str) -> Iterator[Row]:
     for where, value in values:
         if not isinstance(value, dict):
             raise InputError(f'{where}: not an object. Write each row as {{"prompt": ..., "answer": ...}}.')
-        if is_too_deep(value):
-            raise InputError(f"{where}: {TOO_DEEP}")
         yield Row(where, value)
 
 
