@@ -223,3 +223,15 @@ def test_the_limit_on_nesting_holds_in_a_json_column(tmp_path):
     pq.write_table(pa.table({"prompt": ["Hi"], "answer": answers}), path := tmp_path / "rows.parquet")
     with pytest.raises(InputError, match="row 1: values are nested more than 100 levels"):
         read_examples(path)
+
+
+@pytest.mark.parametrize(
+    "files",
+    ['[{"filename": "\\u0000"}]', '[{"filename": "\\ud83d"}]', "[" * 5000],
+    ids=["null", "half a character", "deep"],
+)
+def test_a_damaged_index_of_a_folder_is_refused(save, files):
+    folder = save(ROWS, "arrow")
+    (folder / "state.json").write_text(f'{{"_data_files": {files}}}')
+    with pytest.raises(InputError, match="does not list the data files"):
+        read_examples(folder)

@@ -16,9 +16,10 @@ def shards(folder: Path) -> list[Path]:
     try:
         # The index decides, because map() leaves cache files of other rows in the same folder.
         files = [index.parent / shard["filename"] for shard in json.loads(index.read_bytes())["_data_files"]]
-    except (ValueError, KeyError, TypeError):
+        size = sum(file.stat().st_size for file in files)
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{INDEX} does not list the data files. Run save_to_disk again.") from None
-    check_size(size=sum(file.stat().st_size for file in files))
+    check_size(size=size)
     return files
 
 
