@@ -173,3 +173,9 @@ def test_a_bad_image_is_refused_with_its_place(save, row, complaint):
 def test_a_place_for_an_image_is_never_left_empty_in_silence(save, row, complaint):
     with pytest.raises(InputError, match=complaint):
         read_examples(save([row]))
+
+
+@pytest.mark.parametrize("source", ["\0\ud83d", "~\ud83d.png"], ids=ascii)
+def test_half_a_character_in_an_image_is_refused_with_its_row(save, source):
+    with pytest.raises(InputError, match=r"line 1: .*\\ud83d"):
+        read_examples(save([{"prompt": "What?", "image": source}]))

@@ -67,3 +67,9 @@ def test_a_reply_keeps_its_special_tokens_and_spacing_and_drops_unknown_ids():
         Pretrained.decode(SimpleNamespace(tokenizer=tokenizer), [*tokenizer.encode("a , b ."), 270])
         == "<s>a , b ."
     )
+
+
+def test_half_a_character_in_a_tool_is_refused_with_its_row():
+    tools = [{"name": "weigh", "description": "A cut emoji: \ud83d"}]
+    with pytest.raises(InputError, match=r"line \d+: cannot render this prompt: .*\\ud83d"):
+        encode(byte_tokenizer("{{ tools | tojson }}"), [HI], tools)

@@ -140,7 +140,7 @@ def read_images(prompts: Sequence[tuple[str, list[Message]]], folder: Path, are_
         try:
             key = str(unread.source)
             part["image"] = known.get(key) or known.setdefault(key, unread.read(folder))
-        except BadImage as error:
+        except (BadImage, UnicodeEncodeError) as error:  # JSON can spell half a character.
             without = 'To do without a column of images, set image_key to ""'
             remedy = "Replace the image, or remove its row" if are_needed else without
             raise InputError(f"{where}: {error}. {remedy}.") from None

@@ -67,6 +67,9 @@ def _encode(batch: list[Example], template: ChatTemplate, templated: bool, path:
                 if templated
                 else raw_text(example.messages, example.tools or (), template.tokenizer)
             )
+            texts[
+                -1
+            ].encode()  # Half a character, in a tool say, would fail the whole batch in the tokenizer.
     if isinstance(template.vision, ImageProcessor):
         template.vision.measure(itertools.chain(*images))
     # A template writes its own special tokens. Adding the tokenizer's would double the BOS.
