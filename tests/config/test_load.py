@@ -194,3 +194,34 @@ def test_every_problem_is_listed_once_with_unknown_keys_first(file):
 
 def test_template_variables_that_could_not_be_saved_are_refused():
     assert "only what TOML can" in refusal({"data": {"chat_template_args": {"tools": None}}})
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("run.steps = " + "9" * 5000, "more than 64 bits"),
+        ("run.steps = 0x" + "f" * 5000, "run.steps holds a whole number of more than 64 bits"),
+        ("train.gpus = " + "[" * 300 + "]" * 300, "train.gpus is nested more than 32 levels"),
+        ("train.gpus = " + "[" * 5000 + "]" * 5000, "nested more than 32 levels"),
+        ("a." * 2000 + "a = 1", "nested more than 32 levels"),
+    ],
+    ids=["digits", "hexadecimal", "lists", "more lists", "tables"],
+)
+def test_a_setting_that_could_not_be_shown_or_saved_is_refused(file, setting, expected):
+    assert "with these overrides" in refusal(file, setting)
+    file.write_text(f"{setting}\n{MINIMAL}", encoding="utf-8")
+    assert expected in refusal(file)
+
+
+def test_a_seed_may_have_64_bits(file):
+    assert load_config(file, [f"run.seed={2**64 - 1}"]).run.seed == 2**64 - 1
+
+
+@pytest.mark.parametrize("override", ["data.label_key=caf\udce9", "caf\udce9=1"], ids=ascii)
+def test_an_argument_that_is_not_utf8_is_refused(file, override):
+    assert "holds bytes that are not UTF-8" in refusal(file, override)
+
+
+def test_a_folder_whose_name_is_not_utf8_is_refused(file, monkeypatch):
+    monkeypatch.setattr(Path, "cwd", lambda: file.parent / "caf\udce9")
+    assert "run.dir holds bytes that are not UTF-8" in refusal(file, "run.dir=here")

@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from milepost.config.limits import TOO_DEEP, TOO_LARGE
 from milepost.errors import InputError
 
 
@@ -15,6 +16,10 @@ def read_settings(path: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.{_show_line(text, error)}") from None
+    except RecursionError:
+        raise InputError(f"{path} {TOO_DEEP}") from None
+    except ValueError:
+        raise InputError(f"{path} {TOO_LARGE}") from None
 
 
 def _read_text(path: Path) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 from milepost.config.adapters import ADAPTERS, placement_problems, table_problems
 from milepost.config.datasets import DATASETS, dataset_problems, replacing_functions
 from milepost.config.file import read_settings
+from milepost.config.limits import limit_problems
 from milepost.config.overrides import parse_override
 from milepost.config.paths import anchor_paths
 from milepost.config.problems import describe_problems, missing_key
@@ -39,16 +41,17 @@ def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
 def load_runs(source: Source, overrides: Sequence[str] = ()) -> dict[str, Config]:
     """Likewise, but with a config for each table in `[adapters]`, by name. Without any, the name is ""."""
     if isinstance(source, Mapping | Config):
-        origin, folder = "the config", Path.cwd()
-        settings = _merge({"run": {"dir": RunConfig().dir}}, source)
+        origin, folder, run_dir, given = "the config", Path.cwd(), RunConfig().dir, source
     else:
         file = Path(os.path.expanduser(source))
-        origin, folder = str(file), file.parent
-        settings = _merge({"run": {"dir": Path("runs", file.stem)}}, read_settings(file))
-    changes = reduce(_merge, map(parse_override, overrides), dict[str, Any]())
+        origin, folder, run_dir, given = str(file), file.parent, Path("runs", file.stem), read_settings(file)
+    heading = f"{origin}{' with these overrides' if overrides else ''}"
+    tables = list(map(parse_override, overrides))
+    _check_limits(heading, given, *tables)
+    settings, changes = _merge({"run": {"dir": run_dir}}, given), reduce(_merge, tables, dict[str, Any]())
     anchor_paths(settings, folder)
     anchor_paths(changes, Path.cwd())
-    heading = f"{origin}{' with these overrides' if overrides else ''}"
+    _check_limits(heading, _merge(settings, changes))  # Its paths now hold their folders' names.
     if ADAPTERS not in (whole := _merge(settings, changes)):
         return {"": _with_datasets(settings, changes, heading)}
 
@@ -95,6 +98,10 @@ def _validate(settings: Settings, heading: str) -> Config:
         raise _refusal(heading, describe_problems(error) + problems) from None
     _refuse(heading, problems)
     return config
+
+
+def _check_limits(heading: str, *tables: object) -> None:
+    _refuse(heading, islice(chain.from_iterable(map(limit_problems, tables)), 1))
 
 
 def _table(settings: Settings, section: str, name: str) -> Settings:

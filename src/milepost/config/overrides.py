@@ -32,7 +32,7 @@ def _parse_value(key: str, text: str) -> Any:
     try:
         # A second entry would be a setting on a further line, which must not vanish unseen.
         (value,) = tomllib.loads(f"value = {text}").values()
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
     return text if _takes_text(key) and not isinstance(value, str) else value
 
