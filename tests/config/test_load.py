@@ -225,3 +225,12 @@ def test_an_argument_that_is_not_utf8_is_refused(file, override):
 def test_a_folder_whose_name_is_not_utf8_is_refused(file, monkeypatch):
     monkeypatch.setattr(Path, "cwd", lambda: file.parent / "caf\udce9")
     assert "run.dir holds bytes that are not UTF-8" in refusal(file, "run.dir=here")
+
+
+def test_a_null_in_a_home_folders_name_is_refused(file):
+    assert "must not hold a control character" in refusal(file, 'data.path="~\\u0000"')
+
+
+def test_an_override_replaces_a_datasets_task_that_is_no_table():
+    settings = {"model": {"path": "org/name"}, "datasets": {"a": {"data": {"path": "a.csv"}, "task": "math"}}}
+    assert load_config(settings, ["datasets.a.task.reward=math"]).dataset("a").task.reward == "math"

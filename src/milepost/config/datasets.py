@@ -33,4 +33,5 @@ def replacing_functions(own: dict[str, Any], overridden: dict[str, Any]) -> dict
     """A dataset that names any function takes none from `[task]`, which it could not unset."""
     if not any(map(overridden.get("task", {}).get, FUNCTIONS)):
         return own
-    return own | {"task": dict.fromkeys(FUNCTIONS) | own.get("task", {})}
+    task = own.get("task")
+    return own | {"task": dict.fromkeys(FUNCTIONS) | (task if isinstance(task, dict) else {})}

@@ -26,7 +26,8 @@ def _anchor_each(value: Any, anchor: Callable[[str, Path], str], folder: Path) -
         return {name: _anchor_each(item, anchor, folder) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_anchor_each(item, anchor, folder) for item in value]
-    return anchor(os.fspath(value), folder) if isinstance(value, str | os.PathLike) and value else value
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    return anchor(path, folder) if path and "\0" not in path else value
 
 
 def _absolute(path: str, folder: Path) -> str:
