@@ -150,6 +150,7 @@ MALFORMED = {
     "not an object": b"[]",
     "not UTF-8": b'{"input": "\xff"}',
     "NaN": VALID | {"temperature": float("nan")},
+    "a number that overflows to infinity": json.dumps(VALID | {"temperature": 0.5}).replace("0.5", "1e999"),
     "endless number": b'{"max_tokens": ' + b"9" * 100_000 + b"}",
     "deep": nested(100_000),
 }

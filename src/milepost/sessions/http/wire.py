@@ -24,9 +24,10 @@ Event = Json | str
 async def read_body(request: web.BaseRequest) -> Fields:
     try:
         body = _parse(await _read_bytes(request))
+        json.dumps(body, allow_nan=False)  # The parser reads 1e999 as infinity, which no answer could echo.
     except ValueError as error:
         raise BadRequest(
-            f"The body must be JSON, at most 200 levels deep and without NaN: {error}."
+            f"The body must be JSON, at most 200 levels deep and without NaN or infinity: {error}."
         ) from error
     except (web.RequestPayloadError, ConnectionError) as error:
         raise BadRequest(f"The body cannot be read: {error}") from error
