@@ -35,3 +35,10 @@ def test_a_malformed_manifest_is_refused(parcel, change):
     fields["manifest"][0] |= change
     with pytest.raises(ValidationError, match=next(iter(change))):
         Parcel.model_validate_json(json.dumps(fields))
+
+
+def test_an_empty_shape_that_no_tensor_can_have_is_refused(parcel):
+    fields = parcel.model_dump(mode="json")
+    fields["manifest"][0]["shape"] = [0, 2**63]
+    with pytest.raises(ValidationError, match="shape"):
+        Parcel.model_validate(fields)

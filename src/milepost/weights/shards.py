@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple, Protocol, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, Strict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, Strict, field_validator
 from torch import Tensor
 
 from milepost.models import NamedWeights
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_Size = Annotated[int, Field(ge=0, lt=2**63)]
+"""PyTorch takes no larger one, even in a tensor without elements."""
 
 
 class Message(BaseModel):
@@ -22,7 +24,7 @@ class Spec(Message):
 
     name: str
     dtype: str
-    shape: Annotated[tuple[NonNegativeInt, ...], Strict(False)]
+    shape: Annotated[tuple[_Size, ...], Strict(False)]
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, **more: object) -> Self:

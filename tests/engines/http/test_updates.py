@@ -221,3 +221,12 @@ def test_a_folder_is_checked_before_it_replaces_the_weights(tiny, trained, tmp_p
             await assert_samples_from(server, trained, version=7)
 
     run(scenario())
+
+
+def test_a_folder_with_a_null_in_its_name_is_the_callers_fault(tiny):
+    async def scenario():
+        async with served(tiny) as server:
+            return await server.call("/update_weights_from_delta", {"version": 1, "folder": "a\0b"})
+
+    status, reply = run(scenario())
+    assert (status, reply["error"]["message"].partition(":")[0]) == (400, "folder")

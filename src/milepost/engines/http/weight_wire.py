@@ -23,7 +23,7 @@ class ParcelsBody(Body):
 
 class DeltaBody(Body):
     version: Natural
-    folder: str = Field(min_length=1, max_length=4096)
+    folder: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
 
 
 class JoinBody(Body):
