@@ -7,7 +7,7 @@ INVARIANCE := tests/kernels/test_invariance.py
 QUICK_START := tests/integration/test_quickstart.py
 GSM8K := https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data
 
-.PHONY: quickstart test lint test-integration test-environments test-long gsm8k-data
+.PHONY: quickstart test lint test-integration test-environments test-long fuzz gsm8k-data
 
 quickstart: .venv/installed
 	$(BIN)/milepost train examples/quickstart.toml
@@ -34,6 +34,12 @@ test-long: .venv/installed-dev
 	LONG=1 tests/environments/run sglang
 	LONG=1 tests/environments/run ray
 	tests/environments/run megatron
+
+# `make fuzz SEED=7 COUNT=100000` chooses the inputs, and how many each test gets. Unless given, they are new.
+SEED ?= $(shell date +%s)
+COUNT ?= 10000
+fuzz: .venv/installed-dev
+	FUZZ_SEED=$(SEED) FUZZ_COUNT=$(COUNT) OMP_NUM_THREADS=1 $(BIN)/pytest -q -s tests/fuzz
 
 gsm8k-data:
 	curl --fail --create-dirs --output-dir examples/gsm8k --remote-name-all $(GSM8K)/train.jsonl $(GSM8K)/test.jsonl

@@ -10,7 +10,7 @@ import pytest
 from milepost.sessions.parsing import Call, Parsed, select_parser
 from milepost.sessions.template import ChatTemplate, call_of
 from tests.support.models import byte_tokenizer
-from tests.support.templates import FAMILIES, family_tokenizer, template_source
+from tests.support.templates import FAMILIES, declaring_tokenizer, family_tokenizer
 
 
 def tools_with(properties, **root):
@@ -27,29 +27,11 @@ ONE_OF_EACH = [
     *("qwen3", "qwen3_coder", "glm4_7", "llama3_1", "deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash"),
     *("mistral_large_4", "gptoss", "gemma4", "declared"),
 ]
-RESPONSE_TEMPLATE = {
-    "start_anchor": "<|message_model|>",
-    "fields": {
-        "thinking": {"open": "<|content_thinking|>", "close": "<|end_message|>"},
-        "content": {"open": "<|content_text|>", "close": "<|end_message|>"},
-        "tool_calls": {
-            "open": "<|content_invoke_tool_json|>",
-            "close": "<|end_message|>",
-            "content": "json",
-            "repeats": True,
-            "transform": {"function": {"name": "{content.name}", "arguments": "{content.args}"}},
-        },
-    },
-}
 
 
 @cache
 def template_of(name):
-    if name in FAMILIES:
-        return ChatTemplate(family_tokenizer(name))
-    tokenizer = byte_tokenizer(template_source("inkling"))  # None of our formats reads its calls.
-    tokenizer.response_template = RESPONSE_TEMPLATE
-    return ChatTemplate(tokenizer)
+    return ChatTemplate(family_tokenizer(name) if name in FAMILIES else declaring_tokenizer())
 
 
 @cache

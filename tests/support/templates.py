@@ -50,6 +50,20 @@ _MARKER = re.compile(
     | </?(?:think|tool_call|tool_response|arg_key|arg_value|sop)> | \[gMASK\] | \[/?[A-Z_]{4,}\]""",
     re.VERBOSE,
 )
+_RESPONSE_TEMPLATE = {
+    "start_anchor": "<|message_model|>",
+    "fields": {
+        "thinking": {"open": "<|content_thinking|>", "close": "<|end_message|>"},
+        "content": {"open": "<|content_text|>", "close": "<|end_message|>"},
+        "tool_calls": {
+            "open": "<|content_invoke_tool_json|>",
+            "close": "<|end_message|>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"function": {"name": "{content.name}", "arguments": "{content.args}"}},
+        },
+    },
+}
 
 
 def template_source(name):
@@ -62,4 +76,11 @@ def family_tokenizer(name):
     tokenizer = byte_tokenizer(source, bos=_BOS.get(stops, "<s>"))
     markers = sorted({*stops, *_MARKER.findall(source)})
     tokenizer.add_special_tokens({"eos_token": stops[0], "extra_special_tokens": markers})
+    return tokenizer
+
+
+def declaring_tokenizer():
+    """None of our formats reads its calls, and it declares its own."""
+    tokenizer = byte_tokenizer(template_source("inkling"))
+    tokenizer.response_template = _RESPONSE_TEMPLATE
     return tokenizer
