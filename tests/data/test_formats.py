@@ -235,3 +235,9 @@ def test_a_damaged_index_of_a_folder_is_refused(save, files):
     (folder / "state.json").write_text(f'{{"_data_files": {files}}}')
     with pytest.raises(InputError, match="does not list the data files"):
         read_examples(folder)
+
+
+def test_a_damaged_type_in_an_arrow_file_is_refused(write):
+    prices = pa.array([150], pa.decimal128(3, 0)).view(pa.decimal128(3, 100_000))
+    with pytest.raises(InputError, match=r"cannot read rows\.arrow from row 1 on"):
+        read_examples(write("rows.arrow", arrow_stream(prompt=["Hi"], price=prices)))

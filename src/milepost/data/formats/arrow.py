@@ -17,8 +17,6 @@ from milepost.data.row import Row
 from milepost.errors import InputError
 
 BATCH_ROWS = 1024
-_FAULTS = (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError, MemoryError)
-"""Room for a batch is set aside before it is read, so a damaged length shows as a lack of memory."""
 
 
 def arrow_rows(files: list[Path]) -> Iterator[Row]:
@@ -33,7 +31,9 @@ def arrow_rows(files: list[Path]) -> Iterator[Row]:
                 for cells in batch.to_pylist():
                     count += 1
                     yield Row(f"row {count}", {key: _plain(cell, kinds[key]) for key, cell in cells.items()})
-        except _FAULTS as error:
+        except InputError:
+            raise
+        except Exception as error:  # Damage raises all kinds. A wrong length, say, is a MemoryError.
             reason = str(error) or type(error).__name__
             raise InputError(
                 f"cannot read {file.name} from row {count + 1} on ({reason}). Download or export it again."
