@@ -268,3 +268,16 @@ def test_a_client_that_disconnects_aborts_its_whole_batch(stalled):
         assert (await server.call("/generate", GOOD | {"rid": "a"}))[0] == 200
 
     stalled(scenario)
+
+
+def test_scored_ids_for_no_position_are_the_callers_fault(tiny):
+    params = {"max_new_tokens": 0, "custom_params": {"scored_ids": []}}
+    body = {"input_ids": [5, 6], "return_logprob": True, "logprob_start_len": 0, "sampling_params": params}
+
+    async def scenario():
+        async with served(tiny) as server:
+            return await server.call("/generate", body)
+
+    status, reply = run(scenario())
+    assert status == 400
+    assert reply["error"]["message"].startswith("sampling_params.custom_params.scored_ids:")

@@ -52,7 +52,7 @@ class CustomParams(Body):
 
     If it is given, even empty, any other placeholder is known to be no image's.
     """
-    scored_ids: Annotated[list[TokenIds], Field(fail_fast=True)] | None = None
+    scored_ids: Annotated[list[TokenIds], Field(fail_fast=True, min_length=1)] | None = None
     """For each position that is scored, equally many further ids."""
 
 
