@@ -20,7 +20,7 @@ MIN_ACCEPTED_SHARE = 0.05
 
 
 @pytest.fixture
-def fuzz(tmp_path):
+def fuzz(request, tmp_path):
     def fuzz(draw, check, quick_count):
         """`draw` makes the arguments of `check` from a Random. `check` says whether they were accepted."""
         count, accepted, failures = COUNT or quick_count, 0, {}
@@ -34,7 +34,7 @@ def fuzz(tmp_path):
                     accepted += check(*case)
             except (Exception, pytest.fail.Exception) as error:
                 failures.setdefault(origin_of(error), []).append(f"{shown}\n{traceback.format_exc(-4)}")
-        print(f"\n{tmp_path.name}: {count:,} inputs, {accepted / count:.0%} accepted")
+        print(f"\n{request.node.nodeid}: {count:,} inputs, {accepted / count:.0%} accepted")
         if failures:
             shortest = (f"{len(alike)} like this. {min(alike, key=len)}" for alike in failures.values())
             pytest.fail("\n".join(shortest), pytrace=False)

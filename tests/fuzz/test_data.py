@@ -155,7 +155,7 @@ def test_arrow_files(fuzz, check):
     fuzz(draw, check, 150)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@pytest.mark.filterwarnings("ignore:::PIL")
 def test_images(fuzz, check):
     turned = b"Exif\0\0II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0"
     files = [painted("red", (5, 3), kind, exif=exif) for kind in FORMATS for exif in (b"", turned)]

@@ -35,7 +35,9 @@ CONTROLS = [
     ("/detokenize", {"tokens": [[5, 6], []], "skip_special_tokens": False}),
     ("/abort_request", {"rid": "a", "abort_all": False}),
     ("/pause_generation", {"mode": "retract"}),
+    ("/pause_generation", {"mode": "abort"}),
     ("/release_memory_occupation", {"tags": ["kv_cache"]}),
+    ("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]}),
 ]
 
 
@@ -56,7 +58,7 @@ def is_accepted(status, reply):
 def fuzz_server(fuzz, run, server, valid, quick_count):
     def draw(rng):
         route, body = rng.choice(valid)
-        return route, mutated_json(rng, body, GENERATE)
+        return route, mutated_json(rng, body, [other for path, other in valid if path == route])
 
     def check(route, body):
         status, reply = run(server.call(route, body))
