@@ -156,7 +156,7 @@ def test_a_manifest_that_does_not_add_up_is_refused(run, engine, behind, edit, f
     ("change", "fault"),
     [
         ({"shape": [10**9, 300]}, "smaller than its pieces"),
-        ({"shape": [0, 10**30]}, "no model folder can hold"),
+        ({"shape": [0, 10**30]}, "is corrupt: specs.0.shape.1"),
         ({"shape": [1, 1], "dtype": "torch.complex128"}, "no model folder can hold"),
     ],
 )
