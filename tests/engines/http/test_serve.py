@@ -1,8 +1,11 @@
+import errno
 import os
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,6 +98,22 @@ def test_an_inherited_server_that_cannot_start_exits_with_a_plain_message(tiny, 
     for arguments, complaint in [({"token": ""}, "MILEPOST_TOKEN"), ({}, "memory")]:
         with pytest.raises(SystemExit, match=complaint):
             start(**arguments)
+
+
+def test_an_inherited_server_starts_though_its_log_is_on_a_full_disk(tiny, monkeypatch):
+    def announce_and_return(settings, listener, token, announce):
+        with listener:
+            announce("Serving")
+        served.append(settings)
+
+    def fail(text):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    served, settings = [], ServerSettings(model=ModelConfig(path=str(tiny)), rollout=RolloutConfig())
+    monkeypatch.setattr(serve, "serve", announce_and_return)
+    with redirect_stdout(SimpleNamespace(write=fail)):
+        serve_inherited(socket.create_server(("127.0.0.1", 0)).detach(), settings.model_dump_json())
+    assert served == [settings]
 
 
 def test_the_default_cache_on_a_cpu_is_modest(tiny, monkeypatch):

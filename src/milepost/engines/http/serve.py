@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from socket import socket
 
 from pydantic import BaseModel, ConfigDict
@@ -30,9 +31,14 @@ def serve_inherited(fd: int, settings_json: str) -> None:
     """Serves on a socket that the launcher listens on. A failure to start is the last of the output."""
     try:
         settings = ServerSettings.model_validate_json(settings_json)
-        serve(settings, socket(fileno=fd), os.environ.get(TOKEN_VARIABLE, ""), announce=print)
+        serve(settings, socket(fileno=fd), os.environ.get(TOKEN_VARIABLE, ""), announce=_log)
     except (InputError, RunError) as error:
         sys.exit(str(error))
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):  # An engine needs no disk, so a full one must not keep it from restarting.
+        print(text)
 
 
 def serve(settings: ServerSettings, listener: socket, token: str, announce: Callable[[str], None]) -> None:
