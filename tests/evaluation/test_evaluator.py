@@ -93,6 +93,30 @@ def test_a_row_that_cannot_be_written_in_the_background_ends_the_run(run, next_c
         play(scenario())
 
 
+def test_no_row_follows_one_that_could_not_be_written(run):
+    gate, tried = Gate(), []
+
+    def write(row):
+        tried.append(row["step"])
+        if len(tried) == 1:
+            raise RunError("Cannot write evals.jsonl")
+
+    async def roll_out():
+        await gate.pass_through()
+        return await run.engine.roll_out()
+
+    async def scenario():
+        async with run.dedicated(9, roll_out, every=1) as evaluator:
+            await run.train(evaluator, range(2))
+            gate.opened.set()
+            await asyncio.wait(evaluator._pending.values())  # As during a long step.
+
+    run.write = write
+    with pytest.raises(RunError, match="Cannot write"):
+        play(scenario())
+    assert tried == [0]
+
+
 @pytest.mark.parametrize(
     ("earlier", "resumed", "interrupted", "measured_now"),
     [

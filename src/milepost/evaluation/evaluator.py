@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol, Self
 
 from milepost.config import EvalConfig
+from milepost.errors import RunError
 from milepost.evaluation.deadline import Deadline
 from milepost.evaluation.report import Report
 from milepost.evaluation.results import NotMeasured, Result, Skipped
@@ -40,6 +41,7 @@ class Evaluator:
         self._has_started = False
         self._pending: dict[int, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()  # First come, first served.
+        self._failed_write: RunError | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -121,4 +123,13 @@ class Evaluator:
         return [Skipped(name, reason) for name in self._measure.names]
 
     def _record(self, step: int, results: Sequence[Result]) -> None:
-        self._report.point(step, results, lag_steps=self._trainer_step - step, is_last=step == self._steps)
+        # A later row would be joined to the torn one, and would hide from a resume that a point is missing.
+        if self._failed_write:
+            raise self._failed_write
+        try:
+            self._report.point(
+                step, results, lag_steps=self._trainer_step - step, is_last=step == self._steps
+            )
+        except RunError as error:
+            self._failed_write = error
+            raise
