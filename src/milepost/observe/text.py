@@ -1,5 +1,6 @@
 """Showing text from users and models without letting it command the terminal."""
 
+import errno
 import json
 import math
 import os
@@ -23,8 +24,19 @@ def print_text(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     try:
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _discard_unwritten(stream)
+        else:
+            discard_output(stream)
+
+
+def _discard_unwritten(stream: TextIO) -> None:
+    """A full disk may have room again for the next line."""
+    with open(os.dup(stream.fileno()), "wb") as log:
         discard_output(stream)
+        stream.flush()
+        os.dup2(log.fileno(), stream.fileno())
 
 
 def discard_output(stream: TextIO) -> None:
