@@ -7,7 +7,7 @@ INVARIANCE := tests/kernels/test_invariance.py
 QUICK_START := tests/integration/test_quickstart.py
 GSM8K := https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data
 
-.PHONY: quickstart test lint test-integration test-environments test-long fuzz gsm8k-data
+.PHONY: quickstart test lint test-integration test-environments test-long fuzz soak gsm8k-data
 
 quickstart: .venv/installed
 	$(BIN)/milepost train examples/quickstart.toml
@@ -40,6 +40,9 @@ SEED ?= $(shell date +%s)
 COUNT ?= 10000
 fuzz: .venv/installed-dev
 	FUZZ_SEED=$(SEED) FUZZ_COUNT=$(COUNT) OMP_NUM_THREADS=1 $(BIN)/pytest -q -s tests/fuzz
+
+soak: .venv/installed-dev
+	$(BIN)/pytest -q -s -m long tests/soak
 
 gsm8k-data:
 	curl --fail --create-dirs --output-dir examples/gsm8k --remote-name-all $(GSM8K)/train.jsonl $(GSM8K)/test.jsonl

@@ -76,11 +76,13 @@ def command(*arguments):
 class Launched:
     """`milepost train` as a process of its own, which the `with` block's end kills."""
 
-    def __init__(self, config, *overrides, folder=None):
+    def __init__(self, config, *overrides, folder=None, wrapper=()):
+        """`wrapper` is a command that becomes the launcher, as `env` does."""
         self.folder = folder or config.parent / "run"
         self._log = self.folder.with_suffix(".log")
         with self._log.open("wb") as log:
             arguments = [
+                *wrapper,
                 sys.executable,
                 "-m",
                 "milepost",
