@@ -2,6 +2,7 @@
 
 import os
 import time
+from itertools import product
 from typing import NamedTuple
 
 import pytest
@@ -10,7 +11,7 @@ from tests.soak import faults
 from tests.soak.forms import FULL, SHORT, Fault
 from tests.soak.namespace import namespace_around
 from tests.soak.run import SoakedRun
-from tests.soak.usage import Reading, read_usage
+from tests.soak.usage import PARTS, Reading, Usage, read_usage
 
 _FAULTS_BETWEEN_READINGS = 6
 
@@ -66,6 +67,10 @@ def print_summary(soak, seconds):
     print(f"{len(soak.landed)} faults and {len(run.outputs)} launchers in {seconds:.0f} s")
     print(f"{len(run.rows('metrics.jsonl'))} steps, and {len(repeated)} that a resume ran again")
     print(f"{len(evals)} evaluations, of which {sum('skipped' in row for row in evals)} were skipped")
-    for part in ("launcher", "children", "oldest_engine"):
-        for reading in soak.readings:
-            print(f"{part} at step {reading.step}: {getattr(reading, part)}")
+    print_row("step", [reading.step for reading in soak.readings])
+    for part, measure in product(PARTS, Usage._fields):
+        print_row(f"{part} {measure}", [getattr(getattr(each, part), measure) for each in soak.readings])
+
+
+def print_row(label, numbers):
+    print(f"{label:<28}" + "".join(f"{number:>8}" for number in numbers))

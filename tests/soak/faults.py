@@ -99,7 +99,7 @@ def disk_full(run, place):
 def _warned_of_space(run, place):
     warning = run.watch_output(_WARNINGS_OF_A_FULL_DISK[place])
     with run.namespace.ballast([place]) as fill:
-        return run.wait_until(lambda: fill() or warning())[0]
+        return run.wait_until(warning, meanwhile=fill)[0]
 
 
 def _out_of_space(run, place):

@@ -47,16 +47,17 @@ class SoakedRun:
 
     def wait_for_exit(self, meanwhile=lambda: None):
         """Returns the launcher's status."""
-        self.wait_until(lambda: meanwhile() or self.launcher.process.poll() is not None)
+        self.wait_until(lambda: self.launcher.process.poll() is not None, meanwhile)
         self.outputs.append(self.launcher.output)
         for process in survivors(self.namespace.processes()):
             self.survivors.append(process.cmdline())
             process.kill()
         return self.launcher.process.returncode
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, meanwhile=lambda: None):
         deadline = time.monotonic() + _PATIENCE_S
         while True:
+            meanwhile()
             has_ended = self.launcher.process.poll() is not None
             if value := condition():
                 return value

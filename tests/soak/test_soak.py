@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.soak.forms import EPOCHS, MAX_STALENESS
+from tests.soak.usage import PARTS
 from tests.support.runs import Finished, read_lines
 
 LATE_THREADS = 4
@@ -16,9 +17,12 @@ def finished(soak):
     return Finished(soak.run.folder)
 
 
-def test_every_fault_has_landed(soak):
+def test_every_fault_has_landed(soak, finished):
     assert Counter(soak.landed) == Counter(soak.run.form.faults)
     assert len({fault.kind for fault in soak.landed}) == 6
+    rows = finished.metrics + soak.run.rows("superseded.jsonl")
+    lost_engines = sum(fault.kind.startswith("engine") for fault in soak.landed)
+    assert sum(row.get("engines/restarts", 0) for row in rows) >= lost_engines
 
 
 def test_each_step_is_recorded_once(soak, finished):
@@ -87,7 +91,7 @@ def test_no_file_is_left_behind(soak):
     assert kept == [f"step-{step:06}" for step in (form.steps - form.every, form.steps)]
 
 
-@pytest.mark.parametrize("part", ["launcher", "children", "oldest_engine"])
+@pytest.mark.parametrize("part", PARTS)
 def test_usage_is_flat_over_one_launchers_stretch(soak, part):
     first, last = soak.readings[0], soak.readings[-1]
     assert first.launcher_pid == last.launcher_pid

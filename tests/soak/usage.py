@@ -7,6 +7,7 @@ import psutil
 
 _SETTLING_S = 0.3
 _LOOKS, _BETWEEN_LOOKS_S = 5, 0.03
+PARTS = ("launcher", "children", "oldest_engine")
 
 
 class Usage(NamedTuple):
