@@ -66,7 +66,10 @@ def main():
     config = load_config(arguments.config)
     on_cpu = hardware.choose_device(config.model).type == "cpu"
     rows = [
-        {"prompt": e.messages if config.data.chat_template else e.messages[0]["content"], "answer": e.label}
+        {
+            "prompt": e.messages if config.data.apply_chat_template else e.messages[0]["content"],
+            "answer": e.label,
+        }
         for e in read_examples(config.data.path).examples
     ]
     episodes = config.rollout.prompts_per_step * config.rollout.samples_per_prompt

@@ -104,7 +104,7 @@ def write_step_workload(folder, tokenizer_name, prompts, tokens=512, shape=QWEN3
 def agent_overrides(agent, turn_tokens, context_tokens):
     return [
         f"task.agent={Path(__file__).with_name('agents.py')}:{agent}",
-        "data.chat_template=true",
+        "data.apply_chat_template=true",
         f"rollout.max_new_tokens={turn_tokens}",
         f"rollout.max_context_tokens={context_tokens}",
     ]

@@ -13,6 +13,8 @@ from milepost.trace import Message
 Content = str | list[dict[str, Any]]
 IMAGE_PARTS = ("image", "image_url", "input_image")
 """The types that transformers and Anthropic, and OpenAI's two dialects, give such a part."""
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""What datasets and chat templates call a reply's reasoning."""
 _SOURCE_KEYS = ("image", "image_url", "source", "url", "bytes", "data", "base64", "path")
 
 

@@ -10,7 +10,7 @@ CONFIG = load_config(SETTINGS)
 FREE = {
     "distill": "timeout_s",
     "diffusion": "samples_per_pass eval_steps",
-    "run": "dir steps saved_episodes saved_routes saved_images trackers",
+    "run": "dir steps saved_episodes save_routes save_images trackers",
     "model": "device",
     "task": "reward_timeout_s reward_workers episode_timeout_s",
     "sandbox": "provider image command_timeout_s memory_mib max_processes max_output_bytes",
@@ -28,10 +28,10 @@ FREE = {
 FIXED = {
     "run": "seed",
     "model": "path precision keep_bf16 fp8_gradients exact_logprobs trust_remote_code image_args",
-    "data": "path prompt_key label_key image_key chat_template chat_template_args",
+    "data": "path prompt_key label_key image_key apply_chat_template chat_template_args",
     "task": "reward group_reward agent source max_turns max_episode_tokens on_limit limit_penalty",
     "rollout": "precision prompts_per_step samples_per_prompt max_new_tokens max_context_tokens temperature "
-    "top_p top_k stop_tokens stop_strings kv_on_update replay",
+    "top_p top_k stop_token_ids stop_strings kv_on_update replay",
     "schedule": "max_staleness on_stale replace_flat_groups buffer",
     "algorithm": "name advantage scale_advantages loss average clip_low clip_high kl_coef kl_estimator "
     "entropy_coef length_penalty length_penalty_share correction correction_limit "
@@ -40,8 +40,8 @@ FIXED = {
     "replay_routing freeze_experts optimizer_moments",
     "distill": "teacher teacher_key coef over top_k",
     "lora": "rank alpha targets",
-    "diffusion": "height_px width_px frames steps window noise_level guidance negative_prompt prompt_tokens "
-    "keep_fp32 nft_beta nft_decay prompt_dropout",
+    "diffusion": "height_px width_px frames steps window noise_level guidance negative_prompt "
+    "max_prompt_tokens keep_fp32 nft_beta nft_decay prompt_dropout",
 }
 
 
@@ -62,7 +62,7 @@ def test_every_setting_is_free_or_fixed_on_purpose():
 
 
 def test_settings_that_json_has_no_type_for_equal_themselves():
-    config = load_config(CONFIG, ["data.chat_template_args.day=2024-01-02", "rollout.stop_tokens=[3, 4]"])
+    config = load_config(CONFIG, ["data.chat_template_args.day=2024-01-02", "rollout.stop_token_ids=[3, 4]"])
     assert changes_since(config) == []
     assert forbidden_changes(config.model_dump(exclude_none=True), config, ()) == []
 

@@ -142,7 +142,7 @@ def _settings_of(feature, features, folder):
             files = {name: _write_data(features, folder / f"{name}.jsonl") for name in DATASETS}
             return {f"datasets.{name}.data.path": file for name, file in files.items()}
         case "Diffusion":
-            size = {"diffusion.height_px": 16, "diffusion.width_px": 32, "diffusion.prompt_tokens": 24}
+            size = {"diffusion.height_px": 16, "diffusion.width_px": 32, "diffusion.max_prompt_tokens": 24}
             return size if "SFT" in features else size | {"diffusion.steps": 3}
         case "LoRA" if named("SGLang, Experts") <= features:
             return {"lora.rank": 4, "lora.targets": ["q_proj", "k_proj", "v_proj", "o_proj"]}

@@ -29,7 +29,7 @@ def assert_combines(features, folder, monkeypatch, capsys, *overrides):
     if named("SGLang, Low precision") <= features:  # That needs bf16, which any CPU can emulate.
         monkeypatch.setattr(hardware, "has_bf16", lambda _: True)
     first = features - {"Replay"}
-    saves_routes = ["run.saved_routes=true"] * (named("Replay, Experts") <= features)
+    saves_routes = ["run.save_routes=true"] * (named("Replay, Experts") <= features)
     seen = _train(write_config(first, folder), [*overrides, *saves_routes], monkeypatch, capsys)
     for name in _names(features):
         assert_sound(run := Finished(folder / "run" / name), acting(first))

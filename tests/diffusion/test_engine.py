@@ -53,7 +53,7 @@ def test_a_long_prompt_is_cut_without_a_warning(pipelines, caplog, monkeypatch):
 
 def test_prompt_tokens_decides_where_a_prompt_is_cut(pipelines):
     def tells_apart(tokens):
-        blueprint = blueprint_of(pipelines("sd3"), "sd3", overrides=[f"diffusion.prompt_tokens={tokens}"])
+        blueprint = blueprint_of(pipelines("sd3"), "sd3", overrides=[f"diffusion.max_prompt_tokens={tokens}"])
         condition = Coders(blueprint, CPU).encode_prompts([f"{PROMPT * 3} a", f"{PROMPT * 3} 4"])
         return not torch.allclose(*condition["encoder_hidden_states"], atol=1e-5)
 

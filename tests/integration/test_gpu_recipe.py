@@ -49,7 +49,7 @@ def test_five_million_tokens_are_bit_equal(model, tmp_path, monkeypatch):
         "run.steps=9",
         "train.lr=2e-5",
         "rollout.prompts_per_step=352",
-        f"rollout.stop_tokens={list(range(0, 150_000, 200))}",  # Mixed lengths, about 200 on average.
+        f"rollout.stop_token_ids={list(range(0, 150_000, 200))}",  # Mixed lengths, about 200 on average.
         "rollout.kv_cache_tokens=90000",
     ]
     run = Finished(milepost.train(REPOSITORY / "examples/gsm8k.toml", overrides))

@@ -56,7 +56,7 @@ def test_adapters_that_share_passes_end_as_each_does_alone(tiny, tmp_path, devic
 
 
 def test_one_that_fails_stops_the_rest_and_all_resume(tiny, tmp_path):
-    written = {"algorithm": {"name": "sft"}, "data": {"path": "written.jsonl", "chat_template": False}}
+    written = {"algorithm": {"name": "sft"}, "data": {"path": "written.jsonl", "apply_chat_template": False}}
     write_lines(tmp_path / "written.jsonl", [{"prompt": p, "completion": "yes"} for p in PROMPTS])
     reward = tmp_path / "reward.py"
     reward.write_text("def reward(episode):\n    return 1 / 0\n")

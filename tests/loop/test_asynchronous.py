@@ -12,7 +12,7 @@ from tests.support.runs import REWARDS, Finished, same_weights
 
 PROMPTS = [f"prompt {n}" for n in range(20)]
 EPOCH = sorted(f"0/{n}" for n in range(20))
-LONG_TAIL = ["rollout.max_new_tokens=300", f"rollout.stop_tokens={list(range(200, 206))}"]
+LONG_TAIL = ["rollout.max_new_tokens=300", f"rollout.stop_token_ids={list(range(200, 206))}"]
 
 
 def staleness_in_samples(run):

@@ -86,7 +86,9 @@ def test_demonstrations_are_mixed_too(config, tmp_path):
     settings = tomllib.loads(config.read_text())
     del settings["datasets"]["other"]["data"]["chat_template_args"]
     config.write_text(tomli_w.dumps(settings))
-    run = Finished(milepost.train(config, ["algorithm.name=sft", "data.chat_template=false", "run.steps=1"]))
+    run = Finished(
+        milepost.train(config, ["algorithm.name=sft", "data.apply_chat_template=false", "run.steps=1"])
+    )
     assert sorted(line["text"] for line in run.samples()) == ["no", "no", "no", "yes"]
 
 

@@ -125,7 +125,7 @@ def test_a_served_teacher_trains_as_a_local_one_and_a_silent_one_is_given_up_on(
 def test_a_teacher_with_two_ids_swapped_is_refused_and_other_end_tokens_warn(config, tmp_path, capsys):
     other = save_model(tmp_path / "other", eos_token_id=7, vocab_size=300)
     milepost.train(config, [f"distill.teacher={other}", "distill.over=teacher", "run.steps=1"])
-    assert "Add [7] to rollout.stop_tokens" in capsys.readouterr().err
+    assert "Add [7] to rollout.stop_token_ids" in capsys.readouterr().err
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]

@@ -75,8 +75,8 @@ def test_an_agent_sends_images_in_every_dialect_and_its_run_replays(train):
 
 
 def test_saving_images_can_be_turned_off_and_a_replay_then_says_so(train):
-    run = train("run.saved_images=false", "run.steps=1")
-    with pytest.raises(InputError, match=r"run\.saved_images"):
+    run = train("run.save_images=false", "run.steps=1")
+    with pytest.raises(InputError, match=r"run\.save_images"):
         train(f"rollout.replay={run.path}", "run.steps=1")
 
 

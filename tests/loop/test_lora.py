@@ -112,7 +112,7 @@ def test_an_adapter_learns_faster_unless_told_otherwise():
 def test_demonstrations_are_learnt(tiny, tmp_path):
     config = write_config(tmp_path, tiny, PROMPTS)
     write_lines(tmp_path / "prompts.jsonl", [{"prompt": p, "completion": "yes"} for p in PROMPTS])
-    settings = ("algorithm.name=sft", "data.chat_template=false", "lora.rank=4")
+    settings = ("algorithm.name=sft", "data.apply_chat_template=false", "lora.rank=4")
     run = Finished(milepost.train(config, [*settings, "run.steps=6"]))
     assert run.column("loss")[-1] < 0.7 * run.column("loss")[0]
 

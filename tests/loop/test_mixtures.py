@@ -79,7 +79,7 @@ def test_replay_can_be_turned_off_and_matters_only_for_stale_tokens(train):
 
 @pytest.fixture(scope="module")
 def stale(train):
-    return train(*ASYNCHRONOUS, "run.saved_routes=true")
+    return train(*ASYNCHRONOUS, "run.save_routes=true")
 
 
 def test_stale_tokens_keep_their_experts_and_the_gap_stays_zero(stale):
@@ -88,7 +88,7 @@ def test_stale_tokens_keep_their_experts_and_the_gap_stays_zero(stale):
     assert set(stale.column("logprob_gap/max")) - {None} == {0.0}
 
 
-def test_saved_routes_let_a_replay_repeat_a_run(train, stale, tmp_path, capsys):
+def test_save_routes_let_a_replay_repeat_a_run(train, stale, tmp_path, capsys):
     assert same_weights(stale, train(*ASYNCHRONOUS, f"rollout.replay={stale.path}"))
     assert not list(train().path.glob("samples/*.npz"))
 
@@ -106,7 +106,7 @@ def test_saved_routes_let_a_replay_repeat_a_run(train, stale, tmp_path, capsys):
         file.unlink()
     capsys.readouterr()
     assert not same_weights(stale, train(*ASYNCHRONOUS, f"rollout.replay={copy}"))
-    assert "run.saved_routes" in "".join(capsys.readouterr())
+    assert "run.save_routes" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(

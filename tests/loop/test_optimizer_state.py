@@ -34,7 +34,7 @@ def test_state_on_disk_lies_in_the_runs_folder_unless_another_is_given(config, t
     monkeypatch.setattr("milepost.trainers.streaming.stores.FileStore", open_store)
     for settings, folder in [([], "run/scratch"), ([f"train.scratch_dir={tmp_path / 'own'}"], "own")]:
         with pytest.raises(LookupError) as caught:
-            milepost.train(config, ["algorithm.name=sft", "data.chat_template=false", DISK, *settings])
+            milepost.train(config, ["algorithm.name=sft", "data.apply_chat_template=false", DISK, *settings])
         assert caught.value.args == (tmp_path / folder,)
 
 

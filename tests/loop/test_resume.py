@@ -59,7 +59,7 @@ def test_a_signal_saves_and_stops_and_the_same_call_resumes_bit_for_bit(
 
 def test_a_signal_in_the_middle_of_a_rollout_leaves_no_trace(config, monkeypatch):
     recipe = [*RECIPE, "rollout.kv_cache_tokens=400", "rollout.max_new_tokens=30", "run.steps=3"]
-    recipe += [f"rollout.stop_tokens={list(range(200, 215))}", "checkpoint.every=1", "checkpoint.keep=3"]
+    recipe += [f"rollout.stop_token_ids={list(range(200, 215))}", "checkpoint.every=1", "checkpoint.keep=3"]
     unbroken, replies, add = run_elsewhere(config, recipe), itertools.count(), ReplyLengths.add
 
     def add_and_signal(lengths, tokens):

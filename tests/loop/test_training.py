@@ -63,7 +63,7 @@ def test_a_run_repeats_and_no_two_samples_share_their_randomness(train, plain):
     [
         "run.seed=1",
         "model.precision=bf16",
-        "data.chat_template=false",
+        "data.apply_chat_template=false",
         "data.chat_template_args.cue=?",
         "rollout.prompts_per_step=3",
         "rollout.samples_per_prompt=3",
@@ -72,7 +72,7 @@ def test_a_run_repeats_and_no_two_samples_share_their_randomness(train, plain):
         "rollout.temperature=0.6",
         "rollout.top_p=0.7",
         "rollout.top_k=30",
-        f"rollout.stop_tokens={list(range(100, 140))}",
+        f"rollout.stop_token_ids={list(range(100, 140))}",
         'rollout.stop_strings=["a", "b", "c", "d", "e"]',
     ],
 )
@@ -202,7 +202,7 @@ def test_ids_that_the_tokenizer_lacks_are_trained_like_any_other(plain):
 
 
 def test_an_end_token_is_trained_and_left_out_of_the_text(train):
-    run = train(f"rollout.stop_tokens={list(range(66, 92))}")  # a to z
+    run = train(f"rollout.stop_token_ids={list(range(66, 92))}")  # a to z
     stopped = [line for line in run.samples() if line["finish"] == "stop"]
     assert any(line["tokens"][-1] != EOS for line in stopped)
     assert all(line["loss_mask"][-1] == 1 and line["reward"] == 0 for line in stopped)
@@ -349,7 +349,7 @@ def test_training_works_inside_a_running_event_loop(train, plain):
         ("task.reward=math", "needs labels"),
         (f"task.reward={REWARDS}:leters", "letters"),
         ("model.path=./nowhere", "not a folder"),
-        ("rollout.stop_tokens=[9999]", "last id is 271"),
+        ("rollout.stop_token_ids=[9999]", "last id is 271"),
         ("rollout.max_context_tokens=9999", "the model's 512"),
         ("rollout.max_context_tokens=2", "No prompt is left"),
         ("rollout.kv_cache_tokens=16", "at least 26"),

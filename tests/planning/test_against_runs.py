@@ -18,7 +18,7 @@ from tests.support.runs import write_lines
 from tests.support.streaming import use_buckets_of
 
 BF16, LORA = "model.precision=bf16", "lora.rank=8"
-SFT = ["algorithm.name=sft", "data.chat_template=false"]
+SFT = ["algorithm.name=sft", "data.apply_chat_template=false"]
 FREE_BYTES = 400 * 2**20
 """Too few for a cache that holds every episode."""
 

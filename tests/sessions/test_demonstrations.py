@@ -98,7 +98,7 @@ def test_reasoning_in_a_replys_content_is_learnt(name):
 def test_a_base_model_must_be_told_to_stop_where_its_template_ends_a_reply():
     tokenizer = family_tokenizer("qwen2_5")
     with pytest.raises(
-        ValueError, match=rf"stop_tokens = \[{tokenizer.convert_tokens_to_ids('<|im_end|>')}\]"
+        ValueError, match=rf"stop_token_ids = \[{tokenizer.convert_tokens_to_ids('<|im_end|>')}\]"
     ):
         turns([user("?"), assistant("!")], tokenizer, stops=["<|endoftext|>"])
 

@@ -18,7 +18,7 @@ from tests.support.runs import write_lines
 FAMILIES = ("sd3", "qwen", "wan")
 PROMPTS = ("a cat", "two red dogs", "the sea at night", "4")
 TASK = Path(__file__).with_name("pictures.py")
-SIZE = {"height_px": 16, "width_px": 32, "prompt_tokens": 24}
+SIZE = {"height_px": 16, "width_px": 32, "max_prompt_tokens": 24}
 _VIDEO_VAE = {"base_dim": 3, "z_dim": 4, "dim_mult": [1, 1, 1], "num_res_blocks": 1}
 _VIDEO_VAE |= {"temperal_downsample": [False, True]}
 _VIDEO_VAE |= {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 0.5, 2.0, 1.0]}
@@ -134,7 +134,7 @@ def hub_folder(cache, name):
 
 def size_of(family):
     # Qwen-Image puts a long instruction before the prompt, and here a token is a byte.
-    return SIZE | {"sd3": {}, "qwen": {"prompt_tokens": 256}, "wan": {"frames": 3}}[family]
+    return SIZE | {"sd3": {}, "qwen": {"max_prompt_tokens": 256}, "wan": {"frames": 3}}[family]
 
 
 def load_pipeline(folder, **settings):
@@ -154,7 +154,7 @@ def draw_with(pipeline, family, prompt, seeds, steps, guidance, negative="", dev
         negative_prompt=negative,
         height=size["height_px"],
         width=size["width_px"],
-        max_sequence_length=size["prompt_tokens"],
+        max_sequence_length=size["max_prompt_tokens"],
         num_inference_steps=steps,
         generator=[torch.Generator(device).manual_seed(seed) for seed in seeds],
         output_type="np",

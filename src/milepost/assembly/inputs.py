@@ -68,7 +68,7 @@ class Inputs:
                 self.prompt_tokens = max(self.prompt_tokens, longest)
                 contexts.append(context_needed(config.rollout, longest, limit, is_open))
             if file.dataset not in codecs:
-                variables = own.data.chat_template_args if own.data.chat_template else None
+                variables = own.data.chat_template_args if own.data.apply_chat_template else None
                 codecs[file.dataset] = Codec(tokenizer, variables, self.sampling.stop_tokens, vision)
         self.architecture = shape = shape_of_run(config, pretrained, max(contexts), not demonstrations)
         on_sglang = config.rollout.backend == "sglang" and not demonstrations
@@ -145,11 +145,12 @@ def fingerprint(examples: Sequence[Example]) -> str:
 
 def _sampling(config: RolloutConfig, pretrained: Pretrained, replays_routing: bool) -> Sampling:
     size = pretrained.architecture.vocab_size
-    if any(token >= size for token in config.stop_tokens):
+    if any(token >= size for token in config.stop_token_ids):
         raise InputError(
-            f"rollout.stop_tokens holds {max(config.stop_tokens)}, but the model's last id is {size - 1}."
+            f"rollout.stop_token_ids holds {max(config.stop_token_ids)}, "
+            f"but the model's last id is {size - 1}."
         )
-    stop_tokens = pretrained.stop_tokens.union(config.stop_tokens)
+    stop_tokens = pretrained.stop_tokens.union(config.stop_token_ids)
     return Sampling(
         config.max_new_tokens,
         config.temperature,

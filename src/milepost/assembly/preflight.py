@@ -18,7 +18,7 @@ from milepost.runtime.workers import Slot
 _READ_BY = {"dir": ("disk", "disk-delta"), "bucket_mib": ("broadcast", "p2p")}
 _OF_ROLLOUT = ("task", "sandbox", "rollout", "schedule", "weights", "sglang")
 _OF_SAMPLED_EVALUATION = ("samples_per_prompt", "temperature", "pass_reward")
-_ALSO_SUPERVISED = ("rollout.prompts_per_step", "rollout.max_context_tokens", "rollout.stop_tokens")
+_ALSO_SUPERVISED = ("rollout.prompts_per_step", "rollout.max_context_tokens", "rollout.stop_token_ids")
 
 
 def check_programs(config: Config, layout: Layout) -> None:

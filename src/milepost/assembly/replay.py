@@ -42,7 +42,7 @@ class Replay(Stateless):
         if replays_routing and (missing := [file for file in files if not file.exists()]):
             warn(
                 f"There is no {missing[0]}, so the trainer chooses its own experts, which may not be those "
-                "that its run trained. Save a run with run.saved_routes, or set train.replay_routing = false."
+                "that its run trained. Save a run with run.save_routes, or set train.replay_routing = false."
             )
 
     async def next_batch(self, version: int, report: Callable[[str], None]) -> Batch:

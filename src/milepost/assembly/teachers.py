@@ -144,7 +144,7 @@ def _open_local(
         warn(
             f"The teacher {path} ends replies with the ids {sorted(teacher.stop_tokens)}, and the student "
             f"with {sorted(student.stop_tokens)}, so it may unlearn its own."
-            + f" Add {unheard} to rollout.stop_tokens."
+            + f" Add {unheard} to rollout.stop_token_ids."
             * bool(unheard)
         )
     return teacher

@@ -34,7 +34,7 @@ class DiffusionConfig(Section):
     """The scale of classifier-free guidance, which is off at 1. Unless given, 4.5, and under `nft` 1."""
     negative_prompt: str = ""
     """What guidance steers away from."""
-    prompt_tokens: int | None = Field(default=None, ge=1, le=512)
+    max_prompt_tokens: int | None = Field(default=None, ge=1, le=512)
     """The large text encoder's length, at which prompts are cut. Unless given, the pipeline's own."""
     samples_per_pass: int = Field(default=16, ge=1)
     """The most images or videos in one forward pass, in an engine and in the trainer alike."""
@@ -74,7 +74,7 @@ _OF_ANY_RUN = {
     "train": "ranks replicas gpus rank_timeout_s lr warmup_steps lr_schedule betas weight_decay "
     "max_grad_norm optimizer_* scratch_dir updates_per_step recompute_activations",
     "eval": "data every mode timeout_s function command",
-    "diffusion": "*_px frames prompt_tokens samples_per_pass keep_fp32",
+    "diffusion": "*_px frames max_prompt_tokens samples_per_pass keep_fp32",
     **dict.fromkeys(["lora", "cluster", "checkpoint"], "*"),
 }
 _OF_SAMPLING = {

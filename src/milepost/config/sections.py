@@ -30,9 +30,9 @@ class RunConfig(Section):
     """Decides the order of the data and every sample."""
     saved_episodes: int = Field(default=256, ge=0)
     """Episodes written under `samples/` at each step."""
-    saved_routes: bool = False
+    save_routes: bool = False
     """Write their tokens' experts too, for `rollout.replay`. They take many times the room."""
-    saved_images: bool = True
+    save_images: bool = True
     """Write their images under `images/`, each once. `rollout.replay` needs them."""
     trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Converted] = ()
     """[Where else](trackers.md) metrics and evaluations go: `tensorboard`, `wandb` or both."""
@@ -77,7 +77,7 @@ class DataConfig(Section):
     """The label's column; dots reach into nested values. Found by name unless given."""
     image_key: str | None = None
     """The images' column; dots reach into nested values. Found by name unless given, and `""` takes none."""
-    chat_template: bool = True
+    apply_chat_template: bool = True
     """Render prompts through the model's chat template, if it has one."""
     chat_template_args: Table = Field(default_factory=dict)
     """Variables for the chat template, such as `{ enable_thinking = false }`."""
@@ -168,7 +168,7 @@ class RolloutConfig(Section):
     """Draw from the likeliest tokens that together reach this probability."""
     top_k: int | None = Field(default=None, le=MAX_KEPT_TOKENS)
     """Draw from this many likeliest tokens."""
-    stop_tokens: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Converted] = ()
+    stop_token_ids: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Converted] = ()
     """Ids that end a reply, besides the model's own."""
     stop_strings: Words = ()
     """Text that ends a reply and stays in it."""

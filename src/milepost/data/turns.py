@@ -4,6 +4,7 @@ import itertools
 import json
 from typing import Any
 
+from milepost.content import REASONING_KEYS
 from milepost.data.prompts import ROLES, role_of, with_openai_keys
 from milepost.data.row import is_empty, unpack
 from milepost.data.tools import without_nulls
@@ -13,10 +14,9 @@ Turn = dict[str, Any]
 _ROLES = dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool") | {
     "model": "assistant"
 }
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "train", "loss", "step_loss_mask")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_REPLY_KEYS = {"role", "content", "name", "tool_calls", "function_call", *_REASONING_KEYS, *_WEIGHT_KEYS}
+_REPLY_KEYS = {"role", "content", "name", "tool_calls", "function_call", *REASONING_KEYS, *_WEIGHT_KEYS}
 
 
 def translated(given: Turn) -> Turn:
@@ -61,9 +61,9 @@ def _reply(turn: Turn) -> Turn:
     weight = next((turn[key] for key in _WEIGHT_KEYS if key in turn), 1)
     if weight not in (0, 1):
         raise InputError(f"a message has the weight {weight!r:.20}. Give 1 to learn it, or 0.")
-    content, thoughts = turn.get("content"), [turn[key] for key in _REASONING_KEYS if turn.get(key)][:1]
+    content, thoughts = turn.get("content"), [turn[key] for key in REASONING_KEYS if turn.get(key)][:1]
     if isinstance(content, list):
-        parts = [part for part in content if isinstance(part, dict) and part.get("type") in _REASONING_KEYS]
+        parts = [part for part in content if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
         thoughts += [part.get(part["type"]) or part.get("text") or "" for part in parts]
         content = [part for part in content if part not in parts]
     calls = _calls(turn.get("tool_calls")) or _calls(turn.get("function_call"))

@@ -164,8 +164,8 @@ class RunFolder:
         path = self.samples / f"{step_name(step)}.jsonl"
         with writing(path):
             self.samples.mkdir(exist_ok=True)
-            write_samples(path, groups, advantages, limit, self._config.saved_routes, encoded)
-        if self._config.saved_images:
+            write_samples(path, groups, advantages, limit, self._config.save_routes, encoded)
+        if self._config.save_images:
             with writing(self.path / IMAGES):
                 write_images(self.path / IMAGES, groups, limit)
 

@@ -158,7 +158,7 @@ def _read_routes(path: Path) -> Iterator[tuple[int, Routes]]:
 
 def _read_image(folder: Path, name: str) -> Image:
     if not (folder / name).is_file():
-        raise InputError(f"There is no {folder / name} to replay. Save a run with run.saved_images.")
+        raise InputError(f"There is no {folder / name} to replay. Save a run with run.save_images.")
     if str(image := Image.from_file(folder / name)) != name:
         raise ValueError(f"{folder / name} has changed")
     return image

@@ -142,7 +142,7 @@ class Demonstrator:
                 if added := self._tokenizer.added_tokens_decoder.get(token):
                     raise BadRequest(
                         f"the chat template ends a reply with {added}, which does not stop this model. "
-                        f"Set rollout.stop_tokens = [{token}], which its export then keeps."
+                        f"Set rollout.stop_token_ids = [{token}], which its export then keeps."
                     )
         if self._tokenizer.eos_token_id is None:
             raise BadRequest("the model's tokenizer has no end token. Give it one.")

@@ -32,7 +32,7 @@ class Prompt:
 
 
 def uses_template(tokenizer: Any, config: DataConfig) -> bool:
-    templated = config.chat_template and bool(tokenizer.chat_template)
+    templated = config.apply_chat_template and bool(tokenizer.chat_template)
     for name in config.chat_template_args:
         if not templated or not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
             raise InputError(f"data.chat_template_args: no chat template in use reads {name!r}. Remove it.")
@@ -67,9 +67,8 @@ def _encode(batch: list[Example], template: ChatTemplate, templated: bool, path:
                 if templated
                 else raw_text(example.messages, example.tools or (), template.tokenizer)
             )
-            texts[
-                -1
-            ].encode()  # Half a character, in a tool say, would fail the whole batch in the tokenizer.
+            # Half a character, in a tool say, would fail the whole batch in the tokenizer.
+            texts[-1].encode()
     if isinstance(template.vision, ImageProcessor):
         template.vision.measure(itertools.chain(*images))
     # A template writes its own special tokens. Adding the tokenizer's would double the BOS.

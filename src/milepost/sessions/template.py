@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from milepost.content import content_of, pieces_of
+from milepost.content import REASONING_KEYS, content_of, pieces_of
 from milepost.errors import BadImage, BadRequest
 from milepost.images import Image, check_total_bytes
 from milepost.models.vision.processor import TEXT_ONLY, Encoded, NoImages, Vision
@@ -31,7 +31,6 @@ PROBE_TOOL: Tool = {
         },
     },
 }
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class _CallForm(NamedTuple):
@@ -148,7 +147,7 @@ def _with_tools_in_system(messages: Sequence[Message], tools: Sequence[Tool]) ->
 def _adapted(message: Message, form: _CallForm | None) -> Message:
     message = dict(message)
     if reasoning := message.pop("reasoning_content", None):
-        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
     content = message["content"] = message.get("content") or ""
     if not (calls := message.pop("tool_calls", None)):
         return message

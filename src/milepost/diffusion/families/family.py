@@ -64,7 +64,7 @@ class Family(ABC):
     decodes_in_fp32: ClassVar[bool] = False
 
     def __init__(self, files: PipelineFiles, config: DiffusionConfig) -> None:
-        self.files, self.prompt_tokens = files, config.prompt_tokens or self.usual_prompt_tokens
+        self.files, self.prompt_tokens = files, config.max_prompt_tokens or self.usual_prompt_tokens
         files.check_parts()
         with torch.device("meta"):
             self.config = self.new_transformer().config

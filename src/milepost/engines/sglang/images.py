@@ -102,7 +102,7 @@ class Eyes:
         if images and tokens[-1] == self.opener and self._family in _SEEK_OPENERS:
             raise InputError(
                 "SGLang fails on a prompt that has images and ends in <|vision_start|>. Add its id, "
-                f"{self.opener}, to rollout.stop_tokens, or {OR_NATIVE}"
+                f"{self.opener}, to rollout.stop_token_ids, or {OR_NATIVE}"
             )
 
     async def read(self, body: GenerateBody) -> Reading:
