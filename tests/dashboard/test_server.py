@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import milepost
+from milepost.dashboard.episodes import list_episodes
 from milepost.dashboard.tail import MetricsTail
 from tests.dashboard.viewing import viewing
-from tests.support.runs import PROMPTS, Finished, command, write_config
+from tests.support.runs import PROMPTS, Finished, command, write_config, write_lines
 from tests.support.scripted import TOKENIZER
 
 
@@ -46,6 +47,13 @@ def test_an_episodes_pieces_spell_its_tokens(run, served):
 def test_episodes_are_found_by_their_text_in_any_case(run, served):
     found = served.get("episodes", run=run.path, step=1, find="MORE W")["episodes"]
     assert [episode["prompt"] for episode in found] == ["three more words"] * 8
+
+
+def test_a_group_is_headed_by_its_question_and_not_by_a_worked_example_or_a_result(tmp_path):
+    texts = ["an example", "its answer", "the question", "a call", "its result", "the answer"]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    line = {"episode_id": "e", "messages": messages, "spans": [{}, {"turn": 0}, {}, {"turn": 1}]}
+    assert list_episodes(write_lines(tmp_path / "step.jsonl", [line]))[0]["prompt"] == "the question"
 
 
 @pytest.mark.parametrize("token", ["", "wrong"])

@@ -103,7 +103,7 @@ def test_training_as_the_bottleneck(diagnose, monkeypatch, staleness):
 
 def test_a_symptom_is_told_once_until_it_has_gone_wherever_the_run_is_resumed():
     config = load_config({"model": {"path": "any"}, "data": {"path": "any"}, "task": {"reward": "math"}})
-    shares = [0] * 4 + [1] * 5 + [0] * 3 + [1] * 3 + [0] * 10 + [1] * 3  # The first lull is too short.
+    shares = [0] * 4 + [1] * 5 + [0] * 2 + [1] * 3 + [0] * 10 + [1] * 3  # The first lull is too short.
     rows = [{"reward/mean": None, "reply/truncated": share} for share in shares]
     for resumed in range(len(rows)):
         found = []
@@ -111,4 +111,4 @@ def test_a_symptom_is_told_once_until_it_has_gone_wherever_the_run_is_resumed():
             if step in (1, resumed + 1):
                 diagnoses = Diagnoses(config, True, rows[: step - 1], found)
             found += [{"step": step, **finding._asdict()} for finding in diagnoses.after(row)]
-        assert [(row["step"], bool(row["text"])) for row in found] == [(7, True), (22, False), (28, True)]
+        assert [(row["step"], bool(row["text"])) for row in found] == [(7, True), (19, False), (27, True)]

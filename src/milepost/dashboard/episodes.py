@@ -77,10 +77,20 @@ def _text_of(message: dict[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
 
 
+def _question(line: dict[str, Any]) -> str:
+    """What the model's first reply answers. Worked examples may come before it, and tools' results after."""
+    messages, turns = (
+        line.get("messages", []),
+        {span["turn"] for span in line.get("spans", ()) if "turn" in span},
+    )
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    given = messages[: replies[-len(turns) :][0]] if turns and replies else messages
+    return next((_text_of(message) for message in reversed(given) if message["role"] == "user"), "")
+
+
 def _summarise(line: dict[str, Any]) -> dict[str, Any]:
-    asked = (_text_of(m) for m in line.get("messages", ()) if m["role"] == "user")
     return {name: line.get(name) for name in _SUMMARY} | {
-        "prompt": (line.get("prompt") or next(asked, ""))[:_EXCERPT_CHARACTERS],
+        "prompt": (line.get("prompt") or _question(line))[:_EXCERPT_CHARACTERS],
         "text": line.get("text", "")[-_EXCERPT_CHARACTERS:],  # The answer comes last.
         "has_failed": bool(line.get("failure")),
         "turns": len(line.get("continues", ())),

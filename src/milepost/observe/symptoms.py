@@ -53,6 +53,8 @@ def _truncated(case: Case) -> str | None:
     latest = case.latest
     if not (share := latest.mean("reply/truncated")) > _TRUNCATED_SHARE:
         return None
+    if latest.values("reply/truncated")[-1] <= _TRUNCATED_SHARE:  # It is already learning to be brief.
+        return None
     limit = max(_LIMITS, key=lambda name: latest.mean(f"episode/limit/{name}"))
     remedy = (
         _LIMITS[limit] if latest.mean(f"episode/limit/{limit}") else "the max_tokens that the agent asks for"
