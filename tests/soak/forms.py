@@ -89,5 +89,5 @@ FULL = Form(
     ],
     early_faults=22,
     stretch=range(460, 960),
-    max_growth_mib=8,
+    max_growth_mib=12,  # Caches are still filling, and two starts of an engine differ by a few MiB.
 )
