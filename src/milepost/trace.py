@@ -262,6 +262,11 @@ class Episode:
         }
 
     @property
+    def is_truncated(self) -> bool:
+        """One that failed before its first reply has not stopped, but nothing cut it off."""
+        return self.finish == "length" and bool(self.limit or self.trace.leaves)
+
+    @property
     def label(self) -> Any:
         return self.example.label
 

@@ -6,8 +6,9 @@ import pytest
 from tests.dashboard.viewing import viewing
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
+    """No longer than its module, since Playwright keeps an event loop running on this thread."""
     from playwright.sync_api import sync_playwright
 
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):

@@ -201,6 +201,40 @@ def test_the_images_in_a_prompt_are_shown(show, tiny_sighted, tmp_path):
     expect(page.locator(".message img")).to_have_js_property("naturalWidth", 48)
 
 
+def test_a_supervised_runs_tokens_claim_no_probability(show, tiny, tmp_path):
+    config = write_config(tmp_path, tiny, PROMPTS)
+    write_lines(tmp_path / "prompts.jsonl", [{"prompt": "one", "completion": "two"}])
+    page = show(
+        milepost.train(config, ["algorithm.name=sft", "data.apply_chat_template=false", "run.steps=1"])
+    )
+    open_tab(page, "episodes")
+    page.locator(".tokens .trained").first.hover()
+    expect(page.get_by_role("tooltip")).to_have_text(
+        re.compile(r"id \d+written in the data, and in the loss$")
+    )
+
+
+def test_a_run_that_cannot_be_read_hides_no_other_and_shows_no_others_episodes(show, evaluated, tmp_path):
+    for name in ("sound", "torn", "unreadable"):
+        shutil.copytree(evaluated.path, tmp_path / name)
+    (tmp_path / "torn/samples/step-000004.jsonl").write_text("{\n")
+    (tmp_path / "unreadable/metrics.jsonl").unlink()
+    (tmp_path / "unreadable/metrics.jsonl").mkdir()
+    page = show(tmp_path)
+    open_tab(page, "episodes")
+    expect(page.locator(".facts")).to_be_visible()
+    expect(page.locator("#runs")).to_contain_text("Is a directory")
+    page.get_by_role("radio").last.click()
+    expect(page.get_by_role("alert")).to_contain_text("step-000004.jsonl, line 1 is damaged")
+    expect(page.locator(".facts")).to_be_hidden()
+
+    shutil.copytree(evaluated.path, tmp_path / "later")
+    expect(page.locator("#runs .swatch")).to_have_count(3)
+    assert (
+        len(set(page.locator("#runs .swatch").evaluate_all("all => all.map(s => s.style.background)"))) == 3
+    )
+
+
 def test_without_its_token_the_page_says_what_to_open(show, evaluated):
     page = show(evaluated.path)
     expect(page.locator("#runs")).to_contain_text("finished")

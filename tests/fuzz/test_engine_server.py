@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from milepost.engines.http.app import serving_routes
 from milepost.engines.http.weight_routes import WeightRoutes
 from milepost.models import Pretrained
+from milepost.runtime.http import serving_routes
 from milepost.weights import TransportError
 from milepost.weights.delta import Mirror
 from tests.engines.http.served import TOKEN, Served, served, url_of

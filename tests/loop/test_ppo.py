@@ -34,7 +34,7 @@ def test_the_values_are_a_linear_head_on_transformers_hidden_state_before_each_t
 def test_the_critic_learns_a_constant_reward_and_the_user_hears_of_it(train, capsys):
     run = train("algorithm.name=ppo", "train.lr=1e-3", f"task.reward={REWARDS}:constant", "run.steps=8")
     assert run.column("critic/loss")[0] == 0.5**2 / 2 > 4 * run.column("critic/loss")[-1]
-    assert "step 5: All rewards are equal" in capsys.readouterr().err
+    assert "step 1: All rewards are equal" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lora", [(), ("lora.rank=4",)], ids=["whole", "lora"])

@@ -9,9 +9,12 @@ import milepost
 from milepost.config import load_config
 from milepost.config.keys import KEYS
 from milepost.observe.diagnoses import Diagnoses
+from milepost.observe.traits import Traits
 from milepost.schedule.learner import Learner
 from tests.support.runs import PROMPTS, REWARDS, Finished, write_config
 from tests.support.scripted import save_chat_model, scripted
+
+ANY = load_config({"model": {"path": "any"}, "data": {"path": "any"}, "task": {"reward": "math"}})
 
 
 @pytest.fixture
@@ -35,6 +38,23 @@ def diagnose(tiny, tmp_path, capsys):
 def test_truncated_replies_name_the_limit_that_cut_them(diagnose):
     assert "Raise rollout.max_new_tokens" in diagnose()["truncated"]
     assert "Raise task.max_episode_tokens" in diagnose("task.max_episode_tokens=4", folder="few")["truncated"]
+
+
+def test_an_agent_that_fails_before_any_reply_is_not_called_truncated(diagnose, tmp_path):
+    model, agent = save_chat_model(tmp_path / "chat"), f"{REWARDS.with_stem('agents')}:mostly_crashes"
+    with scripted(lambda *_: "a"):
+        assert diagnose(f"model.path={model}", f"task.agent={agent}").keys() - {"equal_rewards"} == {
+            "failing_rewards"
+        }
+
+
+def test_several_adapters_are_not_told_to_add_what_they_cannot_have():
+    row = {"reward/mean": None, "time/step": 1.0, "time/rollout_idle_share": 0.9}
+    for part, refused in [("time/rollout", "rollout.engines"), ("time/train", "train.ranks")]:
+        for shares in (False, True):
+            rows = [row | {part: 0.9}] * 5
+            (finding,) = Diagnoses(ANY, Traits(True, shares_its_process=shares), rows, []).after(rows[0])
+            assert (refused in finding.text) != shares
 
 
 def test_a_run_with_no_fault_has_no_diagnosis(diagnose, tmp_path):
@@ -102,13 +122,12 @@ def test_training_as_the_bottleneck(diagnose, monkeypatch, staleness):
 
 
 def test_a_symptom_is_told_once_until_it_has_gone_wherever_the_run_is_resumed():
-    config = load_config({"model": {"path": "any"}, "data": {"path": "any"}, "task": {"reward": "math"}})
     shares = [0] * 4 + [1] * 5 + [0] * 2 + [1] * 3 + [0] * 10 + [1] * 3  # The first lull is too short.
     rows = [{"reward/mean": None, "reply/truncated": share} for share in shares]
     for resumed in range(len(rows)):
         found = []
         for step, row in enumerate(rows, 1):
             if step in (1, resumed + 1):
-                diagnoses = Diagnoses(config, True, rows[: step - 1], found)
+                diagnoses = Diagnoses(ANY, Traits(is_exact=True), rows[: step - 1], found)
             found += [{"step": step, **finding._asdict()} for finding in diagnoses.after(row)]
         assert [(row["step"], bool(row["text"])) for row in found] == [(7, True), (19, False), (27, True)]

@@ -274,12 +274,7 @@ def test_a_claim_that_is_killed_at_any_point_leaves_a_usable_folder(config):
         with killed_after(changes) as outcome, begun(config):
             pass
         with begun(config) as folder:
-            assert {path.name for path in folder.path.iterdir()} == {
-                "run.json",
-                "run.lock",
-                "config.toml",
-                "timeline",
-            }
+            assert {path.name for path in folder.path.iterdir()} == {"run.json", "run.lock", "config.toml"}
         shutil.rmtree(config.run.dir)
         if not outcome.killed:
             break

@@ -28,9 +28,10 @@ def test_every_fault_has_landed(soak, finished):
 def test_each_step_is_recorded_once(soak, finished):
     steps = range(1, soak.run.form.steps + 1)
     assert finished.column("step") == list(steps)
-    assert sorted(finished.path.glob("samples/*")) == [
+    assert sorted(finished.path.glob("samples/step-*")) == [
         finished.path / f"samples/step-{step:06}.jsonl" for step in steps
     ]
+    assert all(finished.timeline(step)[0]["stretches"][0][0] == "rollout" for step in steps)
 
 
 def test_each_prompt_is_trained_once_in_each_epoch(soak, finished):

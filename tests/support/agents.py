@@ -108,6 +108,13 @@ async def unreliable(example, session):
     return noise(session)
 
 
+async def mostly_crashes(example, session):
+    if session.seed % 4:
+        raise ConnectionError("the environment is down")
+    await session.chat(example.messages)
+    return noise(session)
+
+
 async def fails_after_its_limit(example, session):
     try:
         await chatter(example, session)

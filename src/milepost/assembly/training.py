@@ -28,8 +28,8 @@ from milepost.evaluation import Snapshots
 from milepost.evaluation.on_trainer import token_losses
 from milepost.models import Model
 from milepost.models.architecture import DecoderArchitecture
-from milepost.observe.recorder import Promises
 from milepost.observe.text_recorder import TextRecorder
+from milepost.observe.traits import Traits
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.critic import Critic
 from milepost.schedule.learner import Learner
@@ -101,8 +101,8 @@ def _build(
         supply = sampled(plan, fleet, own_fleet, _build_scheduler(plan, fleet), sets_on, snapshots)
     neighbour = None if plan.layout.trainer_is_here else trainer
     judge = Critic(critic, neighbour) if critic else None
-    promises = _promises(config, inputs)
-    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, promises.no_gap)
+    traits = _traits(config, inputs, bool(shared))
+    learner = Learner(trainer, plan.algorithm, config.train.updates_per_step, judge, traits.is_exact)
 
     folder.begin(config, start.step)
     if not plan.is_workbench:
@@ -129,13 +129,13 @@ def _build(
         trainer_thread=thread,
         evaluator=build_evaluator(plan, supply.measure),
         saver=Saver(checkpointer, parts, start, progress),
-        recorder=TextRecorder(folder, progress, supply.fleet, config, promises),
+        recorder=TextRecorder(folder, progress, supply.fleet, config, traits),
         export=inputs.export,
         describe=partial(describe_run, plan, supply.fleet, trainer),
     )
 
 
-def _promises(config: Config, inputs: Inputs) -> Promises:
+def _traits(config: Config, inputs: Inputs, shares_engine: bool) -> Traits:
     """A replay with other settings leaves the weights that drew its tokens, and a gap is then no fault."""
     has_decoder, is_native = (
         isinstance(inputs.architecture, DecoderArchitecture),
@@ -143,9 +143,10 @@ def _promises(config: Config, inputs: Inputs) -> Promises:
     )
     has_one_decoder = has_decoder and is_native and backend_of(config.train).runs_decoder
     rounds_alike = config.model.exact_logprobs and not config.rollout.precision
-    return Promises(
-        no_gap=rounds_alike and has_one_decoder and config.rolls_out,
-        prefix_cache=has_decoder or not is_native,
+    return Traits(
+        is_exact=rounds_alike and has_one_decoder and config.rolls_out,
+        has_prefix_cache=has_decoder or not is_native,
+        shares_its_process=shares_engine,
     )
 
 

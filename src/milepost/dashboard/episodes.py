@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from milepost.observe.samples import TOKENIZER
 
-_SUMMARY = ("episode_id", "group_id", "reward", "advantage", "finish", "limit", "branches", "tile", "grid")
+_SUMMARY = ("episode_id", "group_id", "reward", "advantage", "branches", "tile", "grid")
 _EXCERPT_CHARACTERS = 300
 
 
@@ -35,8 +35,8 @@ def read_episode(path: Path, episode_id: str) -> list[dict[str, Any]]:
         for offset in _index(path, _stamp(path))[episode_id].offsets:
             file.seek(offset)
             lines.append(json.loads(file.readline()))
-    if (saved := path.with_name(TOKENIZER)).exists():
-        tokenizer = _tokenizer(saved, _stamp(saved))
+    saved = path.with_name(TOKENIZER)
+    if saved.exists() and (tokenizer := _tokenizer(saved, _stamp(saved))):
         lines = [line | {"pieces": list(_pieces(tokenizer, line.get("tokens", ())))} for line in lines]
     return lines
 
@@ -92,6 +92,7 @@ def _summarise(line: dict[str, Any]) -> dict[str, Any]:
     return {name: line.get(name) for name in _SUMMARY} | {
         "prompt": (line.get("prompt") or _question(line))[:_EXCERPT_CHARACTERS],
         "text": line.get("text", "")[-_EXCERPT_CHARACTERS:],  # The answer comes last.
+        "is_truncated": line.get("finish") == "length" and bool(line.get("limit") or line.get("tokens")),
         "has_failed": bool(line.get("failure")),
         "turns": len(line.get("continues", ())),
         "tokens": 0,
@@ -99,8 +100,11 @@ def _summarise(line: dict[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=4)
-def _tokenizer(path: Path, stamp: tuple[int, int]) -> Tokenizer:
-    return Tokenizer.from_file(str(path))
+def _tokenizer(path: Path, stamp: tuple[int, int]) -> Tokenizer | None:
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception:  # The library has no class for a damaged file.
+        return None
 
 
 def _pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from socket import socket
@@ -118,8 +119,11 @@ def _saved(run: ViewedRun, _: web.Request) -> web.Response:
 
 
 def _timeline(run: ViewedRun, request: web.Request) -> web.Response:
-    *lines, _unfinished = _of_step(run.path / TIMELINE, request, ".jsonl").read_bytes().split(b"\n")
-    return _reply({"lanes": list(map(json.loads, lines))})
+    lanes = []
+    for line in _of_step(run.path / TIMELINE, request, ".jsonl").read_bytes().splitlines():
+        with suppress(ValueError):  # It is being written, or was torn by a kill.
+            lanes.append(json.loads(line))
+    return _reply({"lanes": lanes})
 
 
 def _episodes(run: ViewedRun, request: web.Request) -> web.Response:

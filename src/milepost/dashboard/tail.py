@@ -11,6 +11,7 @@ from milepost.observe.rows import parse_row
 
 Column = NDArray[np.float64]
 _CHUNK_BYTES = 2**22
+_NUMBERS = (float, int)
 
 
 class MetricsTail:
@@ -50,7 +51,5 @@ class MetricsTail:
 
 
 def _column(rows: Sequence[dict[str, Any]], name: str) -> Column:
-    try:
-        return np.fromiter((row.get(name) for row in rows), np.float64, len(rows))
-    except (TypeError, ValueError, OverflowError):  # Another program has added something that is no number.
-        return np.full(len(rows), np.nan)
+    values = (row.get(name) for row in rows)
+    return np.array([value if isinstance(value, _NUMBERS) else np.nan for value in values], np.float64)

@@ -21,7 +21,7 @@ def estimate(groups: Sequence[Group], config: EvalConfig) -> Numbers:
         "n": scored,
         "unscored": len(episodes) - scored,
         "prompts": len(prompts),
-        "truncated": fmean(episode.finish == "length" for episode in episodes),
+        "truncated": fmean(episode.is_truncated for episode in episodes),
     }
     for k in _sizes(config.samples_per_prompt):
         chances = [_pass_at(k, rewards, config.pass_reward) for rewards in prompts if len(rewards) >= k]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from milepost.config import Config
 from milepost.observe.symptoms import SYMPTOMS, WINDOW_STEPS, Case, Row, Window
+from milepost.observe.traits import Traits
 
 
 class Finding(NamedTuple):
@@ -15,10 +16,10 @@ class Finding(NamedTuple):
 
 class Diagnoses:
     def __init__(
-        self, config: Config, has_prefix_cache: bool, metrics: Sequence[Row], findings: Sequence[Row]
+        self, config: Config, traits: Traits, metrics: Sequence[Row], findings: Sequence[Row]
     ) -> None:
         """`metrics` and `findings` are the rows that a resumed run wrote before."""
-        self._config, self._has_prefix_cache = config, has_prefix_cache
+        self._config, self._traits = config, traits
         self._first, self._recent = list(metrics[:WINDOW_STEPS]), list(metrics[-2 * WINDOW_STEPS :])
         last_words = {row["name"]: row["text"] for row in findings}
         self._lasting = {name for name, text in last_words.items() if text}
@@ -37,4 +38,4 @@ class Diagnoses:
 
     def _case(self, steps_ago: int) -> Case:
         latest = self._recent[: max(0, len(self._recent) - steps_ago)][-WINDOW_STEPS:]
-        return Case(self._config, self._has_prefix_cache, Window(self._first), Window(latest))
+        return Case(self._config, self._traits, Window(self._first), Window(latest))

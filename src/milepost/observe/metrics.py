@@ -193,7 +193,7 @@ def _rollout(groups: Sequence[Group]) -> Metrics:
     return {
         "reply/tokens": sum(lengths),
         "reply/tokens_mean": fmean(lengths),
-        "reply/truncated": fmean(episode.finish == "length" for episode in episodes),
+        "reply/truncated": fmean(episode.is_truncated for episode in episodes),
         "episode/turns_mean": len(turns) / len(episodes),
         "episode/branches_mean": fmean(len(episode.trace.leaves) for episode in episodes),
         "episode/spanning_updates": fmean(map(_spans_an_update, episodes)),

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from milepost.config import Config
 from milepost.engines.fleet import Fleet
@@ -14,31 +14,23 @@ from milepost.observe.diagnoses import Diagnoses
 from milepost.observe.metrics import Metrics, episode_times, without_rollout
 from milepost.observe.progress import Progress
 from milepost.observe.run_folder import RunFolder
+from milepost.observe.traits import Traits
 from milepost.schedule.ledger import Batch
 from milepost.trace import Group, Stretch
 
 L = TypeVar("L")
 
 
-class Promises(NamedTuple):
-    """What a run's engines should give, so that its absence is a fault."""
-
-    no_gap: bool
-    prefix_cache: bool
-
-
 class Recorder(ABC, Generic[L]):
     """`L` is what its run's learner says of a step."""
 
     def __init__(
-        self, folder: RunFolder, progress: Progress, fleet: Fleet, config: Config, promises: Promises
+        self, folder: RunFolder, progress: Progress, fleet: Fleet, config: Config, traits: Traits
     ) -> None:
         """Once the folder has begun."""
-        self.folder, self.progress, self._fleet, self._exact = folder, progress, fleet, promises.no_gap
+        self.folder, self.progress, self._fleet, self._exact = folder, progress, fleet, traits.is_exact
         self._is_supervised = config.is_supervised
-        self._diagnoses = Diagnoses(
-            config, promises.prefix_cache, folder.read_metrics(), folder.read_diagnoses()
-        )
+        self._diagnoses = Diagnoses(config, traits, folder.read_metrics(), folder.read_diagnoses())
         self._parts: list[Stretch] = []
         self._times: dict[str, float] = {}
         self._step_began: Activity | None = None

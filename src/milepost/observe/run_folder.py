@@ -107,7 +107,6 @@ class RunFolder:
             cut_rows(self._evals, step - 1 if is_measured_again else step, self._superseded)
             cut_rows(self._diagnoses, step, self._superseded)
             self._remove_leftovers_after(step)
-            self._timeline.mkdir(exist_ok=True)
             settings = config.model_dump(exclude_none=True)
             settings["run"]["dir"] = "."  # So that a copy's config resumes the copy.
             atomic.write_file(self.config_file, tomli_w.dumps(settings).encode())
@@ -128,6 +127,8 @@ class RunFolder:
     def write_timeline(self, step: int, trainer: Sequence[Stretch], groups: Sequence[Group] = ()) -> None:
         """Adds to what that step has already."""
         lines = timeline_lines(trainer, groups, self._config.saved_episodes)
+        with writing(self._timeline):
+            self._timeline.mkdir(exist_ok=True)
         self._append(self._timeline / f"{step_name(step)}.jsonl", lines)
 
     def write_tokenizer(self, tokenizer: Any) -> None:

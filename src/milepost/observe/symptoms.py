@@ -9,13 +9,14 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from milepost.config import Config
+from milepost.observe.traits import Traits
 from milepost.trace import all_equal
 
 Row = Mapping[str, Any]
 WINDOW_STEPS = 5
 
 _TRUNCATED_SHARE = 0.5
-_FLAT_SHARE = 0.95
+_FLAT_SHARE, _LEAST_COMPARED = 0.95, 8
 _FAILED_SHARE = 0.1
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.03, 0.1
 _NOTICEABLE_GAP, _GAP_GROWTH, _WIDE_GAP = 0.05, 2, 0.25
@@ -44,7 +45,7 @@ class Window(NamedTuple):
 
 class Case(NamedTuple):
     config: Config
-    has_prefix_cache: bool
+    traits: Traits
     first: Window
     latest: Window
 
@@ -65,22 +66,23 @@ def _truncated(case: Case) -> str | None:
 
 
 def _equal_rewards(case: Case) -> str | None:
-    if case.config.distill:
+    """It waits for no whole window, since a reward that is broken from the start shows in the first step."""
+    scored = Window([row for row in case.latest.rows if row["reward/mean"] is not None])
+    if case.config.distill or not scored.rows:
         return None
-    latest, check = case.latest, "Check task.reward against the episodes in samples/."
+    count, check = sum(scored.values("reward/scored")), "Check task.reward against the episodes in samples/."
     if case.config.algorithm.recipe.advantage not in ("grpo", "rloo"):  # It may compare across groups.
-        mean, spread = latest.mean("reward/mean"), latest.mean("reward/std")
-        if not math.isnan(mean) and all_equal([*latest.values("reward/mean"), mean + spread]):
-            return f"All rewards are equal, so there is nothing to learn. {check}"
+        means, spread = scored.values("reward/mean"), max(scored.values("reward/std"))
+        is_flat = count >= _LEAST_COMPARED and all_equal([*means, means[0] + spread])
+        return f"All rewards are equal, so there is nothing to learn. {check}" if is_flat else None
+    if (share := fmean(scored.values("reward/flat_groups"))) < _FLAT_SHARE:
         return None
-    # A reward that is broken from the start shows in the first step.
-    shares = [row["reward/flat_groups"] for row in latest.rows if row["reward/mean"] is not None]
-    if not shares or (share := fmean(shares)) < _FLAT_SHARE:
-        return None
+    cause = "the prompts are too easy or too hard: change data.path, or raise"
+    if sum(scored.values("reward/unscored")) >= count:
+        cause = "it leaves too few episodes with a score to compare: raise"
     return (
         f"All rewards are equal in {share:.0%} of the groups, which leaves nothing to learn from them. "
-        f"{check} If it is right, the prompts are too easy or too hard: change data.path, or raise "
-        "rollout.samples_per_prompt."
+        f"{check} If it is right, {cause} rollout.samples_per_prompt."
     )
 
 
@@ -136,12 +138,18 @@ def _slow_rollout(case: Case) -> str | None:
         return None
     overlap = "schedule.max_staleness" + " in place of rollout.take_turns" * case.config.rollout.take_turns
     remedies = {
-        "sampling": f"Most of an episode is sampling. Raise rollout.engines, or {overlap}.",
+        "sampling": f"Most of an episode is sampling. Raise {overlap}{_more_engines(case)}.",
         "tools": f"Most of an episode is waiting for its agent's tools. Raise {overlap}.",
         "reward": f"Most of an episode is waiting for its reward. Raise task.reward_workers, or {overlap}.",
     }
     remedy = remedies[max(remedies, key=lambda kind: latest.mean(f"time/episode_{kind}"))]
     return f"Rollout is the bottleneck: the trainer waits for episodes {share:.0%} of the time. {remedy}"
+
+
+def _more_engines(case: Case) -> str:
+    if case.config.sglang.urls:
+        return ", or add servers to sglang.urls"
+    return "" if case.traits.shares_its_process else ", or rollout.engines"
 
 
 def _slow_training(case: Case) -> str | None:
@@ -157,6 +165,8 @@ def _slow_training(case: Case) -> str | None:
         "set train.share_prefixes to true": not case.config.train.share_prefixes,
     }
     remedies = _either("Raise train.ranks", savings)
+    if case.traits.shares_its_process:
+        remedies = _either("Train fewer [adapters] at once", savings)
     return f"Training is the bottleneck: the engines are idle {idle:.0%} of the time. {remedies}."
 
 
@@ -172,7 +182,7 @@ def _cold_cache(case: Case) -> str | None:
 
 def _warming(case: Case) -> str:
     rollout = case.config.rollout
-    if not case.has_prefix_cache:
+    if not case.traits.has_prefix_cache:
         return 'On transformers\' modules nothing is kept between turns. Set rollout.backend to "sglang"'
     if rollout.backend == "sglang":
         return "See that sglang.args leave the radix cache on, and give it more memory"

@@ -23,7 +23,7 @@ class Refusals:
             self._rewards.clear()
             return
         self._groups += 1
-        self._truncated += sum(episode.finish == "length" for episode in group.episodes)
+        self._truncated += sum(episode.is_truncated for episode in group.episodes)
         self._rewards.update(episode.score.reward for episode in group.episodes)
         if self._groups >= self._limit:
             raise RunError(self._explain(group))

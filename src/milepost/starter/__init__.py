@@ -16,7 +16,7 @@ def write_starter(folder: Path) -> str:
         for path in paths:
             if path.exists():
                 raise InputError(f"{path} exists already, so nothing was written. Give another folder.")
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "runs").mkdir(parents=True, exist_ok=True)  # So that the dashboard can start first.
         for path in paths:
             with path.open("xb") as file:
                 file.write((files(__name__) / "files" / path.name).read_bytes())

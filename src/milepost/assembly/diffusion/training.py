@@ -39,7 +39,7 @@ from milepost.diffusion.trainer.protocol import FlowTrainer, TrainerSettings
 from milepost.diffusion.trainer.sharded import ShardedFlowTrainer
 from milepost.engines.fleet import Fleet
 from milepost.evaluation import Snapshots, check_external
-from milepost.observe.recorder import Promises
+from milepost.observe.traits import Traits
 from milepost.runtime.threads import WorkThread
 from milepost.schedule.buffer import Buffer
 from milepost.schedule.scheduler import Scheduler
@@ -136,7 +136,6 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
     checkpointer = Checkpointer(
         folder, config, trainer, lambda weights, path: weights.write(path), plan.fingerprints, progress.warn
     )
-    promises = Promises(no_gap=config.model.exact_logprobs, prefix_cache=False)
     return Run(
         adapter="",
         first_step=start.step + 1,
@@ -152,7 +151,7 @@ def _build(plan: _Plan, stack: ExitStack) -> Run[FlowLesson]:
         trainer_thread=thread,
         evaluator=build_evaluator(plan, supply.measure),
         saver=Saver(checkpointer, {"scheduler": supply.scheduler, "learner": learner}, start, progress),
-        recorder=FlowRecorder(folder, progress, supply.fleet, config, promises),
+        recorder=FlowRecorder(folder, progress, supply.fleet, config, Traits(config.model.exact_logprobs)),
         export=partial(export, plan.blueprint),
         describe=partial(describe_run, plan, plan.layout, plan.blueprint, plan.settings, plan.examples),
     )

@@ -16,19 +16,34 @@ const MOST_COMPARED_AT_FIRST = 7;
 const VIEWS = { curves: Curves, timeline: Timeline, episodes: Episodes, images: Images, settings: Settings };
 
 const part = (id) => document.getElementById(id);
+const views = new Map(); // Kept, so that each has its zoom and search when the reader comes back.
 let runs = new Map();
+let coloursGiven = 0;
 let view, shown, isRefreshing, isOutdated;
 
 async function readRuns() {
   const pulses = (await get("runs")).runs;
   const recent = pulses.toSorted((a, b) => a.quiet_s - b.quiet_s).slice(0, MOST_COMPARED_AT_FIRST);
   const labels = withoutSharedFolders(pulses.map((pulse) => pulse.name));
-  const read = pulses.map(async (pulse, index) => {
-    const run = runs.get(pulse.name) ?? { colour: nthColour(index), isTicked: recent.includes(pulse) };
-    if (run.revision !== pulse.revision) Object.assign(run, await get("run", { run: pulse.name }));
-    return [pulse.name, Object.assign(run, pulse, { label: labels[index] })];
+  const earlier = runs;
+  runs = new Map();
+  pulses.forEach((pulse, index) => {
+    const run = earlier.get(pulse.name) ?? {
+      colour: nthColour(coloursGiven++),
+      isTicked: recent.includes(pulse),
+    };
+    runs.set(pulse.name, Object.assign(run, pulse, { label: labels[index] }));
   });
-  runs = new Map(await Promise.all(read));
+  await Promise.all([...runs.values()].filter((run) => run.read !== run.revision).map(readRun));
+}
+
+/** One that cannot be read does not hide the others. */
+async function readRun(run) {
+  try {
+    Object.assign(run, await get("run", { run: run.name }), { read: run.revision, problem: null });
+  } catch (error) {
+    run.problem = error.message;
+  }
 }
 
 function withoutSharedFolders(names) {
@@ -41,6 +56,8 @@ function withoutSharedFolders(names) {
 
 function showRuns(chosen) {
   const rows = [...runs.values()].map((run) => {
+    if (run.problem)
+      return element("p", {}, element("b", {}, run.label), " ", element("small.warning", {}, run.problem));
     const lasting = run.diagnoses.filter((diagnosis) => diagnosis.ended === null).length;
     const toggle = () => {
       if (view.compares) run.isTicked = !run.isTicked;
@@ -83,7 +100,8 @@ function showTabs() {
   }
   if (view instanceof VIEWS[current]) return;
   hideTip();
-  view = new VIEWS[current]();
+  view = views.get(current) ?? new VIEWS[current]();
+  views.set(current, view);
   fill(part("view"), view.element);
 }
 
@@ -91,16 +109,21 @@ async function showAll() {
   keepToken();
   await readRuns();
   showTabs();
-  const ticked = [...runs.values()].filter((run) => run.isTicked);
-  const chosen = view.compares
-    ? ticked
-    : [runs.get(here().run) ?? ticked[0] ?? [...runs.values()][0]].filter(Boolean);
+  const sound = [...runs.values()].filter((run) => !run.problem);
+  const ticked = sound.filter((run) => run.isTicked);
+  const one = here().run ? sound.find((run) => run.name === here().run) : (ticked[0] ?? sound[0]);
+  const chosen = view.compares ? ticked : [one].filter(Boolean);
   showRuns(chosen);
   const wanted = JSON.stringify([location.hash, chosen.map((run) => [run.name, run.revision])]);
   if (wanted === shown) return;
   shown = null;
-  if (view.compares || chosen.length) await view.show(view.compares ? chosen : chosen[0]);
-  shown = wanted;
+  try {
+    if (!view.compares && !one) throw new Error(`There is no run ${here().run ?? "here"} to show.`);
+    await view.show(view.compares ? chosen : one);
+    shown = wanted;
+  } finally {
+    view.element.classList.toggle("failed", !shown); // Or what it showed before would pass for this.
+  }
 }
 
 /** One at a time, so that a slow answer never overwrites a newer one. */

@@ -49,11 +49,16 @@ export class Chart extends Plot {
         points: inRange(points),
         trend: inRange(smoothed(points, smoothing)),
       }))
-      .filter(({ points }) => points.length);
+      .filter(({ points }) => points[0]?.step <= range[1]);
     fill(
       this.#latest,
       this.#lines.map(({ run, points }) =>
-        element("span", {}, swatch(run.colour), number(points.at(-1).value)),
+        element(
+          "span",
+          {},
+          swatch(run.colour),
+          number(points.findLast(({ step }) => step <= range[1]).value),
+        ),
       ),
     );
     this.draw();

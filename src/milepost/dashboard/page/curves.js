@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { Chart } from "./chart.js";
 import { nthColour } from "./colours.js";
-import { duration, element, fill, labelled, note, number, search, swatch } from "./dom.js";
+import { duration, element, fill, hideTip, labelled, note, number, search, swatch } from "./dom.js";
 import { go } from "./place.js";
 
 const USUAL = [
@@ -171,6 +171,7 @@ export class Curves {
   #arrange(titles) {
     if (this.#grid.children.length && String(titles) === String(this.#titles)) return;
     const open = (run, step) => go({ tab: "episodes", run: run.name, step, episode: null });
+    hideTip();
     this.#titles = titles;
     this.#charts = new Map(
       titles.map((title) => [title, new Chart(title, (range) => this.#zoomTo(range), open)]),

@@ -16,7 +16,7 @@ function pending(loading, missing) {
 
 function facts(line) {
   const pairs = [
-    ["reward", line.reward === null ? "unscored" : number(line.reward)],
+    ["reward", line.reward === null ? "none" : number(line.reward)],
     ...Object.entries(line.reward_parts ?? {}).map(([name, value]) => [`part: ${name}`, number(value)]),
     ["by turn", line.turn_rewards?.map(number).join(", ")],
     ["advantage", number(line.advantage)],

@@ -7,7 +7,7 @@ import { here, linkTo, StepPicker } from "./place.js";
 
 const KINDS = {
   all: () => true,
-  truncated: (episode) => episode.finish === "length",
+  truncated: (episode) => episode.is_truncated,
   unscored: (episode) => episode.reward === null,
   reinforced: (episode) => episode.advantage > 0,
   discouraged: (episode) => episode.advantage < 0,
@@ -18,7 +18,7 @@ function row(episode, step, isChosen) {
     episode.tokens > 0 && counted(episode.tokens, "token"),
     episode.turns > 1 && counted(episode.turns, "turn"),
     episode.branches > 1 && counted(episode.branches, "branch", "branches"),
-    episode.finish === "length" && "truncated",
+    episode.is_truncated && "truncated",
     episode.has_failed && "failed",
   ];
   const credit = episode.advantage > 0 ? "good" : episode.advantage < 0 ? "bad" : "";
@@ -58,21 +58,27 @@ export class Episodes {
     if (step === undefined) {
       this.#described = null;
       fill(this.#detail);
-      return fill(this.#groups, note("This run has saved no episode. See run.saved_episodes."));
+      return fill(
+        this.#groups,
+        note("There is no episode yet. A Workbench saves none, and nor does run.saved_episodes = 0."),
+      );
     }
     const asked = (this.#asked = get("episodes", { run: run.name, step, find: this.#filter.value }));
     const { episodes } = await asked;
     if (asked !== this.#asked) return; // More has been typed since.
     [this.#step, this.#episodes] = [step, episodes];
-    this.#chosen =
-      this.#episodes.find((episode) => episode.episode_id === here().episode) ?? this.#episodes[0];
+    const wanted = here().episode;
+    this.#chosen = wanted ? episodes.find((episode) => episode.episode_id === wanted) : episodes[0];
     this.#list();
     const described = JSON.stringify([run.name, step, this.#chosen]);
     if (described === this.#described) return; // A live run's next step leaves the reader where they are.
     const place = { run: run.name, step, id: this.#chosen?.episode_id };
     const found = this.#chosen && (await get("episode", place));
     if (asked !== this.#asked) return;
-    fill(this.#detail, found && describeEpisode(place, found.lines));
+    fill(
+      this.#detail,
+      found ? describeEpisode(place, found.lines) : note("Choose an episode from the list."),
+    );
     this.#described = described;
   }
 

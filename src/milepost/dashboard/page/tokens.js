@@ -4,15 +4,17 @@ import { versionColour } from "./colours.js";
 import { choice, element, hideTip, labelled, note, number, showTip, swatch } from "./dom.js";
 
 const DARKEST_LOGPROB = -8;
+const WRITTEN = "#0072b233"; // A supervised run's tokens were not sampled.
 const surprise = (logprob) => `rgb(230 120 0 / ${0.08 + 0.72 * Math.min(1, logprob / DARKEST_LOGPROB)})`;
 const SHADINGS = {
-  probability: (line, index) => surprise(line.logprobs[index] ?? 0),
-  version: (line, index) => `${versionColour(Math.max(0, line.versions[index]))}66`,
+  probability: (line, index) => surprise(line.logprobs[index]),
+  version: (line, index) => `${versionColour(line.versions[index])}66`,
 };
 
 function describe(line, index, span) {
   const [logprob, id] = [line.logprobs[index], `token ${index}, id ${line.tokens[index]}`];
   if (!("turn" in span)) return [id, "given to the model, and not in the loss"];
+  if (logprob === null) return [id, "written in the data, and in the loss"];
   const role = line.loss_mask[index] ? `advantage ${number(span.advantage)}` : "trained in an earlier branch";
   return [
     id,
@@ -34,7 +36,8 @@ export function describeTokens(line) {
   });
   const shade = (how) => {
     for (const token of tokens.filter((own) => own.className !== "given"))
-      token.style.background = SHADINGS[how](line, token.place);
+      token.style.background =
+        line.logprobs[token.place] === null ? WRITTEN : SHADINGS[how](line, token.place);
   };
   shade("probability");
   const point = (event) =>
@@ -62,7 +65,7 @@ export function describeTokens(line) {
       ),
       note("Grey ones are masked. Underlined ones count in an earlier branch."),
     ),
-    !line.pieces && note("These are ids, since this run's tokenizer cannot be saved as one file."),
+    !line.pieces && note("These are ids, since this run has no samples/tokenizer.json that can be read."),
     element("pre.tokens", { onpointermove: point, onpointerleave: hideTip }, tokens),
   );
 }
