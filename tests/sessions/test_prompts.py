@@ -37,7 +37,7 @@ def encode(tokenizer, messages, tools=None, **settings):
 )
 def test_a_prompt_has_exactly_one_bos(template, use_template, text):
     tokenizer = byte_tokenizer(template and real_template(template), bos="<|begin_of_text|>")
-    tokens = encode(tokenizer, [{"role": "user", "content": text}], chat_template=use_template)
+    tokens = encode(tokenizer, [{"role": "user", "content": text}], apply_chat_template=use_template)
     assert (tokens[0], tokens.count(BOS)) == (BOS, 1)
 
 
