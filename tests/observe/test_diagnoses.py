@@ -35,6 +35,23 @@ def diagnose(tiny, tmp_path, capsys):
     return diagnose
 
 
+def truncating(shares, first_step=1):
+    return [
+        {"step": step, "reward/mean": None, "reply/truncated": share}
+        for step, share in enumerate(shares, first_step)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shares", "told"),
+    [([0.95] * 20, [5]), ([0.75] * 20, [15]), ([0.8 - 0.03 * step for step in range(20)], [])],
+    ids=["nearly all", "most, lastingly", "most, but ever fewer"],
+)
+def test_a_young_run_has_time_to_learn_to_be_brief(shares, told):
+    diagnoses = Diagnoses(ANY, Traits(is_exact=True), [], [])
+    assert [row["step"] for row in truncating(shares) for _ in diagnoses.after(row)] == told
+
+
 def test_truncated_replies_name_the_limit_that_cut_them(diagnose):
     assert "Raise rollout.max_new_tokens" in diagnose()["truncated"]
     assert "Raise task.max_episode_tokens" in diagnose("task.max_episode_tokens=4", folder="few")["truncated"]
@@ -122,12 +139,12 @@ def test_training_as_the_bottleneck(diagnose, monkeypatch, staleness):
 
 
 def test_a_symptom_is_told_once_until_it_has_gone_wherever_the_run_is_resumed():
-    shares = [0] * 4 + [1] * 5 + [0] * 2 + [1] * 3 + [0] * 10 + [1] * 3  # The first lull is too short.
-    rows = [{"reward/mean": None, "reply/truncated": share} for share in shares]
+    shares = [0] * 4 + [1] * 5 + [0] * 3 + [1] * 3 + [0] * 10 + [1] * 3  # The first lull is too short.
+    rows = truncating(shares, first_step=101)
     for resumed in range(len(rows)):
         found = []
         for step, row in enumerate(rows, 1):
             if step in (1, resumed + 1):
                 diagnoses = Diagnoses(ANY, Traits(is_exact=True), rows[: step - 1], found)
             found += [{"step": step, **finding._asdict()} for finding in diagnoses.after(row)]
-        assert [(row["step"], bool(row["text"])) for row in found] == [(7, True), (19, False), (27, True)]
+        assert [(row["step"], bool(row["text"])) for row in found] == [(7, True), (22, False), (28, True)]

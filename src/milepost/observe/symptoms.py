@@ -15,7 +15,7 @@ from milepost.trace import all_equal
 Row = Mapping[str, Any]
 WINDOW_STEPS = 5
 
-_TRUNCATED_SHARE = 0.5
+_TRUNCATED_SHARE, _NEARLY_ALL, _STEPS_TO_LEARN_BREVITY = 0.5, 0.9, 15
 _FLAT_SHARE, _LEAST_COMPARED = 0.95, 8
 _FAILED_SHARE = 0.1
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.03, 0.1
@@ -54,7 +54,8 @@ def _truncated(case: Case) -> str | None:
     latest = case.latest
     if not (share := latest.mean("reply/truncated")) > _TRUNCATED_SHARE:
         return None
-    if latest.values("reply/truncated")[-1] <= _TRUNCATED_SHARE:  # It is already learning to be brief.
+    # While some replies finish, a young run may yet learn from them to be brief.
+    if share < _NEARLY_ALL and latest.rows[-1]["step"] < _STEPS_TO_LEARN_BREVITY:
         return None
     limit = max(_LIMITS, key=lambda name: latest.mean(f"episode/limit/{name}"))
     remedy = (
