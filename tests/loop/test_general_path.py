@@ -40,7 +40,9 @@ def test_a_model_learns_and_its_gap_is_measured_without_a_warning(train, tmp_pat
 
 @pytest.mark.long
 def test_replay_narrows_the_gap_in_bf16(train, sparse):
-    settings = ("model.precision=bf16", "run.steps=1", "rollout.max_new_tokens=24")
+    """The routers disagree about once in a thousand choices, so it takes many tokens to show."""
+    many = ("rollout.samples_per_prompt=128", "rollout.max_new_tokens=24")
+    settings = ("model.precision=bf16", "run.steps=1", *many)
     (replayed,), (free,) = (
         train(sparse, *settings, f"train.replay_routing={on}").metrics for on in ("true", "false")
     )
