@@ -8,7 +8,7 @@ import milepost
 from milepost.diffusion.learner import FlowLearner
 from tests.support.pipelines import TASK, assert_exact, assert_same_weights, settings_for, trained_weights
 from tests.support.ranks import rank_processes
-from tests.support.runs import Finished, engines_under, two_ranks
+from tests.support.runs import Finished, engines_under, two_ranks, wait_for
 
 BF16, LONG = "model.precision=bf16", pytest.mark.long
 
@@ -113,6 +113,8 @@ def test_a_run_outlives_a_lost_process(train, monkeypatch, capsys, lost):
         steps.append(arguments)
         if len(steps) == 2:
             (engines_under(os.getpid()) if lost == "engine" else rank_processes())[0].kill()
+        if len(steps) == 4 and lost == "engine":  # Or the run may end before its replacement starts.
+            wait_for(lambda: len(engines_under(os.getpid())) == 2)
         return learn(*arguments)
 
     monkeypatch.setattr(FlowLearner, "learn", kill_then_learn)
