@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.compare import WARM_UP_STEPS, describe_machine, median_of, read_metrics, train_here
+from benchmarks.plan import check_plan, describe_plan, planned_bytes
 from benchmarks.workloads import QWEN3_8B, SMOLLM2, write_step_workload
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -20,8 +21,9 @@ arguments = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:
     overrides = write_step_workload(Path(scratch), arguments.tokenizer, prompts=128, shape=QWEN3_8B)
     overrides += ["run.steps=3", "train.optimizer_state=host", "rollout.take_turns=true"]
-    began = time.perf_counter()
-    run = train_here(f"run.dir={scratch}/run", *overrides, *arguments.overrides)
+    overrides += [f"run.dir={scratch}/run", *arguments.overrides]
+    planned, began = planned_bytes(overrides), time.perf_counter()
+    run = train_here(*overrides)
     metrics, took = read_metrics(run), time.perf_counter() - began
     if any(row["logprob_gap/max"] != 0.0 for row in metrics):
         sys.exit("a step has a log-probability gap")
@@ -35,7 +37,9 @@ with tempfile.TemporaryDirectory() as scratch:
         + "rollout {:.2f} s, train {:.2f} s, update {:.2f} s".format(*parts),
         f"start-up and export {took - sum(row['time/step'] for row in metrics):.0f} s",
         "the GPU's peak is {:.1f} GiB reserved, and {:.1f} in use".format(*(n / 2**30 for n in gpu_bytes)),
+        describe_plan(planned, gpu_bytes[0]),
         f"the host's is {host_kib / 2**20:.1f} GiB, with mapped files",
         f"logprob_gap/max 0.0 over {sum(row['logprob_gap/tokens'] for row in metrics):,} tokens",
         sep="\n",
     )
+    check_plan(planned, gpu_bytes[0])
