@@ -7,7 +7,7 @@ PAGE = Path(__file__).parents[1] / "docs/speed.md"
 ROW = re.compile(
     r"^\| `(\w+)[^|]*\|[^|]*\| \*\*([\d.]+) s\*\* \| ([^:|]+): ([\d.]+) s \| ([\d.]+) s \|", re.MULTILINE
 )
-WIDTH, LEFT, TOP, BAR, FLOORS = 720, 200, 16, 22, 16
+WIDTH, LEFT, TOP, BAR, FLOORS = 720, 200, 16, 22, 20
 UNIT = (WIDTH - LEFT - 24) / FLOORS
 OURS, THEIRS, INK, GRID = "#1f6feb", "#8c959f", "#24292f", "#d8dee4"
 
