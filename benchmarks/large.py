@@ -21,9 +21,9 @@ arguments = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:
     overrides = write_step_workload(Path(scratch), arguments.tokenizer, prompts=128, shape=QWEN3_8B)
     overrides += ["run.steps=3", "train.optimizer_state=host", "rollout.take_turns=true"]
-    overrides += [f"run.dir={scratch}/run", *arguments.overrides]
+    overrides += [f"run.dir={scratch}/run"]
     planned, began = planned_bytes(overrides), time.perf_counter()
-    run = train_here(*overrides)
+    run = train_here(*overrides, *arguments.overrides)
     metrics, took = read_metrics(run), time.perf_counter() - began
     if any(row["logprob_gap/max"] != 0.0 for row in metrics):
         sys.exit("a step has a log-probability gap")
@@ -37,9 +37,10 @@ with tempfile.TemporaryDirectory() as scratch:
         + "rollout {:.2f} s, train {:.2f} s, update {:.2f} s".format(*parts),
         f"start-up and export {took - sum(row['time/step'] for row in metrics):.0f} s",
         "the GPU's peak is {:.1f} GiB reserved, and {:.1f} in use".format(*(n / 2**30 for n in gpu_bytes)),
-        describe_plan(planned, gpu_bytes[0]),
         f"the host's is {host_kib / 2**20:.1f} GiB, with mapped files",
         f"logprob_gap/max 0.0 over {sum(row['logprob_gap/tokens'] for row in metrics):,} tokens",
         sep="\n",
     )
-    check_plan(planned, gpu_bytes[0])
+    if not arguments.overrides:  # They may start processes, whose memory this one does not see.
+        print(describe_plan(planned, gpu_bytes[0]))
+        check_plan(planned, gpu_bytes[0])
