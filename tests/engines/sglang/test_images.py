@@ -240,7 +240,7 @@ async def test_what_the_server_would_misread_is_refused(served, monkeypatch):
         if "qwen3_vl" in served.model.architecture.blueprint.config.model_type:
             await assert_as_trained(served.model, ending, await server.client.generate(ending))
         else:
-            with pytest.raises(InputError, match=r"rollout\.stop_tokens"):
+            with pytest.raises(InputError, match=r"rollout\.stop_token_ids"):
                 await server.client.generate(ending)
         flat = _picture_of(drawn_image(7, 200, 50), served.vision)
         monkeypatch.setattr("milepost.engines.sglang.images._picture_of", lambda *_: flat)
