@@ -57,14 +57,14 @@ def _names(features):
 
 
 def _train(config, overrides, monkeypatch, capsys):
-    seen = Seen()
+    seen, earlier = Seen(), set(psutil.Process().children(recursive=True))
 
     def count_a_sleep():
         seen.sleeps += 1
 
     with monkeypatch.context() as patch:
         for learner in (Learner, FlowLearner):
-            _before(patch, learner, "learn", lambda: _look_at_processes(seen))
+            _before(patch, learner, "learn", lambda: _look_at_processes(seen, earlier))
         for fleet in (EmbeddedFleet, SupervisedFleet):
             _before(patch, fleet, "sleep", count_a_sleep)
         patch.setattr(Layout, "sharing_cores", _one_thread_each)
@@ -95,11 +95,12 @@ def _before(patch, owner, name, act):
     patch.setattr(owner, name, act_then_call)
 
 
-def _look_at_processes(seen):
+def _look_at_processes(seen, earlier):
+    """`earlier` are those from before the run, among which are the servers that other tests share."""
     ranks, here = rank_processes(), psutil.Process()
     seen.ranks, seen.engines = len(ranks), len(engines_under(here.pid))
     seen.ranks_under_ray = sum(any(up.name() == "raylet" for up in rank.parents()) for rank in ranks)
-    seen.servers = sum(map(_is_a_server, here.children(recursive=True)))
+    seen.servers = sum(map(_is_a_server, set(here.children(recursive=True)) - earlier))
     seen.open_files = frozenset(file for process in [here, *ranks] for file in _open_files(process))
 
 
