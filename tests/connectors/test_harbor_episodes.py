@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 
 import pytest
 
@@ -11,6 +12,8 @@ from milepost.sandboxes import Spec, make_sandbox
 from milepost.tasks import boxes
 from tests.connectors.harbor_folders import FROM, IMAGES, OFFLINE, play, run_command, train_recipe, write_task
 from tests.support.scripted import save_chat_model
+
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 REWARD = "/logs/verifier/reward"
 RUNS_THE_AGENTS_WORK = {"tests/test.sh": f"sh done && echo 1 > {REWARD}.txt"}
